@@ -1,0 +1,73 @@
+"""The base of every group of settings: validation errors name the key and the nearest right one."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from typing import Any, Self, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from flwr_vfl.errors import InputError
+
+
+class Settings(BaseModel):
+    """Immutable, validated settings. Keys may be written with hyphens or underscores."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", arbitrary_types_allowed=True, allow_inf_nan=False
+    )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], where: str) -> Self:
+        """Validate `values`, or raise an `InputError` that starts with `where`."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problems = error.errors()
+            # A misspelt key also makes the right one look missing, and is the better clue.
+            first = min(problems, key=lambda problem: problem["type"] != "extra_forbidden")
+            raise InputError(f"{where}: {_explain(cls, first)}") from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_hyphens(cls, values: Any) -> Any:
+        if isinstance(values, Mapping):
+            return {str(key).replace("-", "_"): value for key, value in values.items()}
+        return values
+
+
+def suggest(word: str, choices: list[str]) -> str:
+    """Return a sentence that offers the choice nearest to `word`, or else lists them all."""
+    nearest = difflib.get_close_matches(word, choices, n=1, cutoff=0.5)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def _explain(root: type[BaseModel], problem: Mapping[str, Any]) -> str:
+    # Pydantic adds the name of a union's member to the path, which means nothing to a user.
+    path = [str(p) for p in problem["loc"] if "[" not in str(p) and p not in ("str", "int", "bool")]
+    key, value = ".".join(path), problem["input"]
+    if problem["type"] == "extra_forbidden":
+        return f"unknown key '{key}'. {suggest(path[-1], list(_owner(root, path).model_fields))}"
+    if problem["type"] == "missing":
+        return f"the key '{key}' is missing. Add it."
+    if problem["type"] == "literal_error":
+        choices = [c.strip(" '") for c in problem["ctx"]["expected"].replace(" or ", ",").split(",")]
+        return f"'{key}' cannot be {value!r}. {suggest(str(value), choices)}"
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if not key or isinstance(value, Mapping):
+        return f"{key}: {reason}." if key else f"{reason}."
+    return f"'{key}' cannot be {value!r:.60}: {reason}."
+
+
+def _owner(model: type[BaseModel], path: list[str]) -> type[BaseModel]:
+    """Return the settings class in which the last key of `path` was written."""
+    for key in path[:-1]:
+        if key in model.model_fields:
+            model = next(_models_in(model.model_fields[key].annotation), model)
+    return model
+
+
+def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _models_in(argument)
