@@ -1,0 +1,1 @@
+"""What limits leakage: rotations, the invariant optimiser, noise and label flips. No Flower."""
