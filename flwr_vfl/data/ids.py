@@ -1,0 +1,74 @@
+"""Ids as text: keys that span columns, normalising, and explaining why two lists do not match."""
+
+import re
+from collections.abc import Callable, Iterable
+
+from flwr_vfl.data.names import quote
+
+_KEY_PART = re.compile(r"(?:\\.|[^|\\])+\\?")
+# In the order they are applied.
+_STEPS: dict[str, Callable[[str], str]] = {
+    "padding": str.strip,
+    "letter case": str.casefold,
+    "a trailing '.0'": lambda text: re.sub(r"(?<=\d)\.0+$", "", text) if "." in text else text,
+    "leading zeros": lambda text: text.lstrip("0") or text[:1],
+}
+# Below this share of the existing matches, a few look-alike ids are probably different rows.
+_WORTH_SAYING = 0.01
+
+
+def join_key(parts: Iterable[str]) -> str:
+    """Join the cells of a composite key with ``|``, escaped so that no two keys collide."""
+    return "|".join(part.replace("\\", "\\\\").replace("|", "\\|") for part in parts)
+
+
+def normalize_id(text: str) -> str:
+    """Drop padding, letter case, a trailing ``.0`` and leading zeros from each part of an id."""
+    if text.isdigit():
+        return text.lstrip("0") or "0"
+    return _apply(text, _STEPS.values())
+
+
+def explain_mismatch(label_ids: Iterable[str], party_ids: Iterable[str]) -> str | None:
+    """Say how the two sides spell the same ids differently, or return None if they do not."""
+    labels, party = set(label_ids), set(party_ids)
+    unmatched = labels - party
+    others = party - labels if unmatched else set()
+    if not others:
+        return None
+    by_normal_form = {normalize_id(text): text for text in others}
+    pairs = [
+        (text, other)
+        for text in unmatched
+        if (other := by_normal_form.get(normalize_id(text))) is not None
+    ]
+    matched = len(labels) - len(unmatched)
+    if not pairs or len(pairs) < _WORTH_SAYING * matched:
+        return None
+    ours, theirs = min(pairs)
+    count = f"{len(pairs):,}{' more' if matched else ''} id{'s' if len(pairs) > 1 else ''}"
+    return (
+        f"{count} would match but for {_difference(ours, theirs)}, such as {quote(ours)} in the "
+        f"labels and {quote(theirs)} at the party. If these are the same rows, set "
+        "normalize_ids = true (--normalize-ids)."
+    )
+
+
+def _apply(text: str, steps: Iterable[Callable[[str], str]]) -> str:
+    if "|" in text:
+        for step in steps:
+            text = "|".join(step(part) for part in _KEY_PART.findall(text))
+        return text
+    for step in steps:
+        text = step(text)
+    return text
+
+
+def _difference(first: str, second: str) -> str:
+    """Name the steps without which the two ids would still differ."""
+    needed = []
+    for name in _STEPS:
+        rest = [step for other, step in _STEPS.items() if other != name]
+        if _apply(first, rest) != _apply(second, rest):
+            needed.append(name)
+    return " and ".join(needed) or "their spelling"

@@ -1,0 +1,165 @@
+"""Reading the label holder's rows: the target, an optional split, and its own features."""
+
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from flwr_vfl.data import cells
+from flwr_vfl.data.arrays import id_sheet, split_pair
+from flwr_vfl.data.cells import Rows
+from flwr_vfl.data.frames import to_arrow, to_column
+from flwr_vfl.data.limits import Limits
+from flwr_vfl.data.names import Names, quote
+from flwr_vfl.data.options import LabelOptions
+from flwr_vfl.data.reading import is_pandas, read_table
+from flwr_vfl.data.sheet import build_table
+from flwr_vfl.data.splitting import TEST, TRAIN, VALIDATION
+from flwr_vfl.data.table import Table
+from flwr_vfl.data.target_checks import class_notes, leak_notes
+from flwr_vfl.data.targets import Target, is_labelled, read_target
+from flwr_vfl.errors import InputError
+
+__all__ = ["Labels", "Target", "read_labels"]
+
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("validation", "validate", "valid", "val", "dev"), VALIDATION),
+    **dict.fromkeys(("test", "testing", "holdout"), TEST),
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Labels:
+    """The labelled rows, sorted by id so that their order says nothing about the target.
+
+    Attributes
+    ----------
+    ids, written_ids : ndarray of str
+        As in `Table`.
+    values : ndarray
+        Class indices, int64 of shape [n], or raw regression targets, float64 of shape [n, t].
+    split : ndarray of int8, optional
+        `TRAIN`, `VALIDATION` or `TEST` for each row, if a column says so.
+    features : Table, optional
+        The label holder's other columns, in the order of `ids`.
+    unlabelled : int
+        How many rows were left out for lack of a label.
+    notes : list of str
+        What the owner should know about the file and the target.
+    """
+
+    name: str
+    ids: NDArray[np.object_]
+    written_ids: NDArray[np.object_]
+    target: Target
+    values: NDArray[Any]
+    split: NDArray[np.int8] | None
+    features: Table | None
+    unlabelled: int
+    notes: list[str]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+def read_labels(source: object, options: LabelOptions, *, name: str = "the labels") -> Labels:
+    """Read the label holder's file.
+
+    Parameters
+    ----------
+    source : path, DataFrame, Series, array or (ids, array)
+        A Series has its ids in its index, and the ids of a bare array are its row numbers.
+    options : LabelOptions
+    name : str
+        What messages call a source that is not a file.
+    """
+    if isinstance(source, str | os.PathLike) or is_pandas(source, "DataFrame"):
+        table = read_table(source, options, name=name)
+        if table.array is not None:
+            raise InputError(f"{table.name}: labels need named columns. Save them as CSV.")
+        names = Names(table.columns, table.name)
+        targets = [names.require(column, "target column") for column in options.target_columns]
+    else:
+        table = _bare_labels(source, options, name)
+        names, targets = Names(table.columns, name), list(table.columns)
+    rows = _labelled_rows(table, targets)
+    target, values = read_target(table, targets, rows, options)
+    split, used = None, set(targets)
+    if options.split_column is not None:
+        used.add(column := names.require(options.split_column, "split column"))
+        split = _read_split(table, column, rows)
+
+    others = {name: column for name, column in table.columns.items() if name not in used}
+    own = replace(table, columns=others, notes=[]).take(rows)
+    ignored = {names.find(name) or "" for name, kind in options.columns.items() if kind == "ignore"}
+    notes = table.notes + class_notes(target, values) + leak_notes(own, target, values, ignored)
+    return Labels(
+        name=table.name,
+        ids=own.ids,
+        written_ids=own.written_ids,
+        target=target,
+        values=values,
+        split=split,
+        features=own if set(others) - ignored else None,
+        unlabelled=len(table) - len(rows),
+        notes=notes,
+    )
+
+
+def _bare_labels(source: Any, options: LabelOptions, name: str) -> Table:
+    """Return a table of just the targets, from a source without column names."""
+    if is_pandas(source, "Series"):
+        source = (source.index.to_frame().to_numpy(object), source.to_numpy())
+    ids, array = split_pair(source, name)
+    array = array[:, None] if array.ndim == 1 else array
+    names = list(options.target_columns)
+    if array.ndim == 2 and len(names) == 1 and array.shape[1] > 1:
+        names = [f"{names[0]}[{position}]" for position in range(array.shape[1])]
+    columns = [to_column(to_arrow(part), True) for part in array.T] if array.ndim == 2 else []
+    if len(columns) != len(names) or any(column is None for column in columns):
+        raise InputError(
+            f"{name}: an array of shape {array.shape} does not fit {len(names)} target "
+            "column(s). Give one label per row, or one number per row and target."
+        )
+    Limits(name, options).rows(len(array))
+    sheet = id_sheet(ids, len(array), name)
+    table = build_table(sheet, options.model_copy(update={"id": tuple(sheet.headers)}))
+    table.columns = dict(zip(names, columns, strict=True))
+    return table
+
+
+def _labelled_rows(table: Table, targets: list[str]) -> Rows:
+    """Return the rows that have every target, in the order of their ids."""
+    labelled = np.ones(len(table), bool)
+    for name in targets:
+        labelled &= is_labelled(table, name)
+        if not labelled.any():
+            raise InputError(
+                f"{table.name}: no row has a label in '{name}'. Fill it, or name another target."
+            )
+    if not labelled.all():
+        table.note(
+            f"{(~labelled).sum():,} of {len(table):,} rows have no label and are left out, the "
+            f"first on {table.place(int(labelled.argmin()))}."
+        )
+    order: Rows = pc.sort_indices(pa.array(table.ids, pa.large_string())).to_numpy().astype(np.intp)
+    return order[labelled[order]]
+
+
+def _read_split(table: Table, name: str, rows: Rows) -> NDArray[np.int8]:
+    words, codes = cells.distinct(cells.take(table.columns[name], rows))
+    split = np.array([_SPLITS.get(key, -1) for key in cells.category_keys(words)], np.int8)[codes]
+    if (split < 0).any():
+        first = split.argmin()
+        raise InputError(
+            f"{table.name}: the split column '{name}' has {quote(words[codes[first]].as_py())} on "
+            f"{table.place(rows[first])}. Write train, validation or test in every labelled row."
+        )
+    if not (split == TRAIN).any():
+        raise InputError(f"{table.name}: no row says train in '{name}'. Mark the training rows.")
+    return split

@@ -1,0 +1,128 @@
+"""How to read one side's file. This module stays free of heavy imports."""
+
+import io
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from flwr_vfl.settings import Settings
+
+ColumnKind = Literal["number", "category", "boolean", "date", "ignore"]
+DateOrder = Literal["dmy", "mdy", "ymd"]
+DecimalMark = Literal[".", ","]
+
+_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
+
+
+class ReadOptions(Settings):
+    """How to read a file of features. Whatever is left as None is worked out from the file.
+
+    Attributes
+    ----------
+    id : str or tuple of str
+        The column, or columns, that name a row. ``""`` is a first column without a name.
+    normalize_ids : bool
+        Ignore leading zeros, letter case, padding and a trailing ``.0`` in ids.
+    columns : dict
+        The kind of any column that should not be inferred.
+    separator, encoding, decimal, date_order, sheet
+        Overrides for a file that is ambiguous.
+    max_categories : int
+        How many of a column's most frequent categories get a feature each.
+    max_rows, max_columns, max_cell_length, max_megabytes : int
+        Limits. The size is measured after decompression.
+    """
+
+    id: str | tuple[str, ...] = "id"
+    normalize_ids: bool = False
+    columns: dict[str, ColumnKind] = Field(default_factory=dict)
+    separator: str | None = None
+    encoding: str | None = None
+    decimal: DecimalMark | None = None
+    date_order: DateOrder | None = None
+    sheet: str | None = None
+    max_categories: int = Field(default=100, ge=1)
+    max_rows: int = Field(default=50_000_000, ge=1)
+    max_columns: int = Field(default=100_000, ge=1)
+    max_cell_length: int = Field(default=1_000_000, ge=1, lt=2**31 - 1)
+    max_megabytes: int = Field(default=16_000, ge=1)
+
+    @property
+    def id_columns(self) -> tuple[str, ...]:
+        """The id's columns, as a tuple even when there is one."""
+        return (self.id,) if isinstance(self.id, str) else self.id
+
+    @property
+    def verbatim_columns(self) -> tuple[str, ...]:
+        """The columns whose spelling matters, which a reader must not turn into numbers."""
+        return self.id_columns
+
+    @field_validator("id", "target", check_fields=False)
+    @classmethod
+    def _names_differ(cls, names: str | tuple[str, ...]) -> str | tuple[str, ...]:
+        if not isinstance(names, str) and (not names or len(set(names)) < len(names)):
+            raise ValueError("name at least one column, and each only once")
+        return names
+
+    @field_validator("sheet", "positive", mode="before", check_fields=False)
+    @classmethod
+    def _as_text(cls, value: Any) -> Any:
+        value = value.item() if hasattr(value, "item") else value
+        return str(value) if isinstance(value, int | float) else value
+
+    @field_validator("separator")
+    @classmethod
+    def _one_character(cls, value: str | None) -> str | None:
+        if value is None:
+            return None
+        value = _SEPARATOR_NAMES.get(value.lower(), value)
+        if len(value) != 1 or not value.isascii() or value in '"\r\n\0':
+            raise ValueError("give one character, such as ';', or the word 'tab'")
+        return value
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, value: str | None) -> str | None:
+        try:
+            io.TextIOWrapper(io.BytesIO(), encoding="utf-8" if value is None else value)
+        except LookupError:
+            raise ValueError("name a text encoding, such as 'utf-8' or 'cp1252'") from None
+        return value
+
+
+class LabelOptions(ReadOptions):
+    """How to read the label holder's file.
+
+    Attributes
+    ----------
+    target : str or tuple of str
+        The column to predict. Several columns make a regression with several targets.
+    task : str
+        The kind of target, or ``"auto"`` to infer it.
+    positive : str, optional
+        A binary target's positive class. By default, the one that sorts last.
+    split_column : str, optional
+        A column that says ``train``, ``validation`` or ``test`` for each row.
+    """
+
+    target: str | tuple[str, ...]
+    task: Literal["auto", "binary", "multiclass", "regression"] = "auto"
+    positive: str | None = None
+    split_column: str | None = None
+
+    @property
+    def target_columns(self) -> tuple[str, ...]:
+        """The target's columns, as a tuple even when there is one."""
+        return (self.target,) if isinstance(self.target, str) else self.target
+
+    @property
+    def verbatim_columns(self) -> tuple[str, ...]:
+        """The columns whose spelling matters, which a reader must not turn into numbers."""
+        split = () if self.split_column is None else (self.split_column,)
+        return self.id_columns + self.target_columns + split
+
+    @model_validator(mode="after")
+    def _roles_differ(self) -> Self:
+        if len(set(self.verbatim_columns)) < len(self.verbatim_columns):
+            raise ValueError("the id, the target and the split column must be different columns")
+        return self

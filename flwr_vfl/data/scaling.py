@@ -1,0 +1,96 @@
+"""Scaling numbers so that heavy tails, infinities and gaps do not wreck training."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+
+from flwr_vfl.data.cells import Floats
+
+# No scaled value is further than this from zero.
+BOUND = 8.0
+# Values within this many robust deviations of the median are left nearly linear.
+_KNEE = 1.0
+# A column that is nearly always one value is not blown up to unit variance.
+_SMALLEST_DEVIATION = 0.05
+# Keeps sums and differences finite.
+_LARGEST = 1e300
+
+
+@dataclass(frozen=True)
+class Scaler:
+    """Per column, ``(asinh((x - centre) / spread) - mean) / deviation``, within `BOUND`.
+
+    The centre is the median and the spread comes from the quartiles, so outliers move neither.
+    The inverse hyperbolic sine is linear near zero and logarithmic far from it. A missing value
+    becomes the median, and an infinite one the most extreme finite value of the training rows.
+    """
+
+    centre: Floats
+    spread: Floats
+    low: Floats
+    high: Floats
+    mean: Floats
+    deviation: Floats
+
+    @classmethod
+    def fit(cls, values: Floats) -> Self:
+        """Fit to `values` of shape [rows, columns], in which NaN is missing."""
+        finite = np.where(np.isfinite(values), values.clip(-_LARGEST, _LARGEST), np.nan)
+        low, lower, centre, upper, high = _quantiles(finite, [0, 0.25, 0.5, 0.75, 1])
+        spread = (upper - lower) / 1.349
+        # Where most rows share one value, the others set the scale.
+        flat = np.flatnonzero(spread <= 1e-9 * (high - low))
+        distance = np.abs(finite[:, flat] - centre[flat])
+        typical = _quantiles(np.where(distance > 0, distance, np.nan), [0.5])[0]
+        spread[flat] = np.where(spread[flat] > 1e-3 * typical, spread[flat], typical)
+        spread = np.where(spread > 0, _KNEE * spread, 1.0)
+        softened = cls(centre, spread, low, high, centre, spread)._soften(values)
+        deviation = np.maximum(softened.std(axis=0), _SMALLEST_DEVIATION)
+        # Training says nothing about a constant column, so it stays zero whatever comes later.
+        deviation[low == high] = _LARGEST
+        return cls(centre, spread, low, high, softened.mean(axis=0), deviation)
+
+    @classmethod
+    def join(cls, scalers: list[Self]) -> Self:
+        """Return one scaler for the columns of all `scalers`, side by side."""
+        return cls(*(np.concatenate([getattr(s, f.name) for s in scalers]) for f in fields(cls)))
+
+    def transform(self, values: Floats) -> Floats:
+        """Scale `values` of shape [rows, columns]."""
+        scaled = self._soften(values)
+        scaled -= self.mean
+        scaled /= self.deviation
+        return scaled.clip(-BOUND, BOUND, out=scaled)
+
+    def state(self) -> dict[str, list[float]]:
+        """Return the statistics as JSON values."""
+        return {field.name: getattr(self, field.name).tolist() for field in fields(self)}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        """Undo `state`."""
+        return cls(**{name: np.array(values, np.float64) for name, values in state.items()})
+
+    def _soften(self, values: Floats) -> Floats:
+        if not np.isfinite(values).all():
+            values = np.where(np.isinf(values), values.clip(self.low, self.high), values)
+            values = np.where(np.isnan(values), self.centre, values)
+        with np.errstate(over="ignore"):
+            scores: Floats = (values - self.centre) / self.spread
+        np.arcsinh(scores.clip(-_LARGEST, _LARGEST, out=scores), out=scores)
+        return scores
+
+
+def _quantiles(values: Floats, shares: list[float]) -> Floats:
+    """Return each column's quantiles without its NaNs, and zeros for a column of NaNs.
+
+    `numpy.nanquantile` loops over the columns in Python, and is far slower on wide arrays.
+    """
+    ordered = np.sort(values, axis=0)
+    last = np.maximum((~np.isnan(values)).sum(axis=0) - 1, 0)
+    position = np.outer(shares, last)
+    below = np.take_along_axis(ordered, np.floor(position).astype(np.intp), axis=0)
+    above = np.take_along_axis(ordered, np.ceil(position).astype(np.intp), axis=0)
+    result: Floats = np.nan_to_num(below + (above - below) * (position % 1))
+    return result

@@ -1,0 +1,103 @@
+"""One side's rows as they were read, before any decision about what the columns mean."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from flwr_vfl.data import cells
+from flwr_vfl.data.cells import Column, Rows, Text
+
+
+@dataclass(eq=False, repr=False)
+class Table:
+    """Rows with unique ids, and either named columns or one array.
+
+    Attributes
+    ----------
+    name : str
+        What messages call the source.
+    ids : ndarray of str
+        The ids to match on, in the source's order.
+    written_ids : ndarray of str
+        The ids as the user wrote them. They differ from `ids` only under ``normalize_ids``.
+    lines : ndarray of int
+        Where each row is in the source, counted in `unit`.
+    columns : dict
+        Each column but the id, as float64 numbers or as Arrow strings.
+    array : ndarray, optional
+        The features of an array source: rows of numbers, or images.
+    separator : str
+        The separator of a text file, which hints at its decimal mark. Empty for other sources.
+    notes : list of str
+        What the owner should know about how the source was read.
+    """
+
+    name: str
+    ids: NDArray[np.object_]
+    written_ids: NDArray[np.object_]
+    lines: Rows
+    unit: str = "row"
+    columns: dict[str, Column] = field(default_factory=dict)
+    array: NDArray[Any] | None = None
+    separator: str = ""
+    notes: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __repr__(self) -> str:
+        return f"Table({self.name!r}, {len(self):,} rows)"
+
+    @property
+    def column_names(self) -> list[str]:
+        """The columns other than the id. An array is the single column ``x``."""
+        return list(self.columns) if self.array is None else ["x"]
+
+    @property
+    def has_features(self) -> bool:
+        """Whether there is anything besides ids."""
+        return bool(self.column_names)
+
+    def place(self, row: int) -> str:
+        """Say where `row` is in the source, as in ``line 12``."""
+        return f"{self.unit} {self.lines[row]}"
+
+    def note(self, text: str) -> None:
+        """Add a note, unless it is there already."""
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def take(self, rows: Rows) -> Self:
+        """Return a table of `rows`, in that order."""
+        rows = np.asarray(rows, np.intp)
+        ids = self.ids[rows]
+        return replace(
+            self,
+            ids=ids,
+            written_ids=ids if self.written_ids is self.ids else self.written_ids[rows],
+            lines=self.lines[rows],
+            columns={name: cells.take(column, rows) for name, column in self.columns.items()},
+            array=None if self.array is None else self.array[rows],
+            notes=list(self.notes),
+        )
+
+    def digest(self) -> str:
+        """Return a SHA-256 of the ids, column names and values, in their order."""
+        digest = hashlib.sha256(json.dumps([len(self), self.column_names]).encode())
+        parts = [pa.array(self.ids, pa.large_string()), *self.columns.values()]
+        for part in parts if self.array is None else [*parts, self.array]:
+            for array in [part] if isinstance(part, np.ndarray) else _text_arrays(part):
+                digest.update(f"{array.dtype.str}{array.shape}".encode())
+                digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        return digest.hexdigest()
+
+
+def _text_arrays(text: Text) -> list[NDArray[Any]]:
+    joined = "".join(text.to_pylist()).encode()
+    return [pc.binary_length(text).to_numpy(), np.frombuffer(joined, np.uint8)]
