@@ -8,6 +8,7 @@ import numpy as np
 from flwr_vfl.data.cells import Floats
 from flwr_vfl.data.options import DateOrder
 
+STARTS_WITH_DAY_OR_MONTH = r"^\s*([A-Za-z]+\.?,? )?\d\d?[-/.] ?\d\d?[-/.] ?\d\d"
 _NAMES = "january february march april may june july august september october november december"
 _MONTHS = {
     name[:length]: number

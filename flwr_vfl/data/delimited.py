@@ -27,7 +27,7 @@ from flwr_vfl.errors import InputError
 
 BLOCK_CHARACTERS = 8_000_000
 _SAMPLE_CHARACTERS = 500_000
-# With the header's own length, this bounds the memory that one line can take.
+# With the limits on columns and on one cell, this bounds the memory that a line can take.
 _CHARACTERS_PER_CELL = 100
 
 
@@ -38,6 +38,8 @@ def read_delimited(path: Path, options: ReadOptions, name: str) -> Sheet:
     # The limit is global, so it is only ever raised. Cells are measured again later.
     csv.field_size_limit(max(csv.field_size_limit(), options.max_cell_length + 1))
     with _open(path) as stream:
+        if isinstance(stream, gzip.GzipFile):
+            limits.gzipped(path)
         declared = options.encoding or detect_encoding(stream.read(4096))
     try:
         return _read(path, declared or "utf-8", limits)
@@ -69,15 +71,19 @@ class _Source:
     def __init__(self, stream: io.TextIOWrapper, limits: Limits) -> None:
         self._stream = stream
         self._limits = limits
+        self._count = 0
 
     def block(self, size: int) -> str:
-        return self._stream.read(size) + self.line()
+        text = self._stream.read(size)
+        self._count += len(text)
+        return text + self.line()
 
     def line(self) -> str:
         options = self._limits.options
         longest = options.max_cell_length + options.max_columns * _CHARACTERS_PER_CELL
         line = self._stream.readline(longest)
-        self._limits.size(self._stream.buffer.tell())
+        self._count += len(line)
+        self._limits.size(self._count)
         if len(line) == longest:
             raise InputError(
                 f"{self._limits.name}: a line has more than {longest:,} characters. If that is "

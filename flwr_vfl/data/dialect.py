@@ -90,7 +90,7 @@ def _try(
     position, names_id = found
     headers = rows[position][: filled_width(rows[position])]
     body = [row for row in rows[position + 1 :] if filled_width(row)]
-    width, agreeing = Counter(map(len, body or [headers])).most_common(1)[0]
+    width, agreeing = Counter(map(len, [rows[position], *body])).most_common(1)[0]
     if not names_id and headers[0] and body and all(filled_width(r) > len(headers) for r in body):
         headers = ["", *headers]  # R writes no header cell above its row names.
     elif len(rows[position]) == width and any(filled_width(row) > len(headers) for row in body):
@@ -104,7 +104,7 @@ def _try(
         width=max(width, len(headers)),
         padded=separator == " " or _is_padded(sample, separator, position, options),
     )
-    fits = agreeing / max(len(body), 1) if width >= len(headers) else 0.0
+    fits = agreeing / (len(body) + 1) if width >= len(headers) else 0.0
     return (names_id, len(headers) > 1, fits, len(headers)), dialect
 
 

@@ -49,9 +49,9 @@ class ValueEncoder:
     def encode(self, table: Table, name: str, out: NDArray[np.float32]) -> None:
         """Write the features of the column `name` into `out`, of shape [rows, width]."""
         values = self.parser.parse(table, name)
-        if stray := self.parser.strays(table, name, values):
-            table.note(f"{stray}: read as missing.")
         missing = np.isnan(values)
+        if missing.any() and (stray := self.parser.strays(table, name, values)):
+            table.note(f"{stray}: read as missing.")
         if len(table) > 1 and missing.all():
             table.note(f"Column '{name}' has no usable value in this file.")
         out[:, :1] = self.scaler.transform(values[:, None])

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from flwr_vfl.data import cells
-from flwr_vfl.data.cells import Floats, Mask, Rows, Text
+from flwr_vfl.data.cells import Column, Floats, Mask, Rows, Text
+from flwr_vfl.data.conventions import Conventions
 from flwr_vfl.data.dates import read_dates
 from flwr_vfl.data.encoders import CategoryEncoder, ColumnEncoder, ValueEncoder
 from flwr_vfl.data.names import looks_like_id, quote
-from flwr_vfl.data.numbers import choose_decimal, read_numbers
-from flwr_vfl.data.options import ColumnKind, DateOrder, ReadOptions
+from flwr_vfl.data.numbers import read_numbers
+from flwr_vfl.data.options import ColumnKind, ReadOptions
 from flwr_vfl.data.parsing import Parser
 from flwr_vfl.data.table import Table
 from flwr_vfl.errors import InputError
@@ -19,7 +20,8 @@ from flwr_vfl.errors import InputError
 # The kind of a column is told from this many training rows, spread evenly.
 _SAMPLE = 2000
 # With fewer rows than this, values that never repeat are no sign of an id.
-_FEW_ROWS = 20
+_FEW_ROWS = 10
+_MANY_VALUES = 20
 
 
 @dataclass(frozen=True)
@@ -32,25 +34,21 @@ class Decision:
 
 
 def decide(
-    table: Table, name: str, rows: Rows, kind: ColumnKind | None, options: ReadOptions
+    training: Conventions, name: str, kind: ColumnKind | None, options: ReadOptions
 ) -> Decision:
-    """Fit an encoder to `rows` of the column `name`, as `kind` or else as what it looks like."""
+    """Fit an encoder to the column `name`, as `kind` or else as what its training rows suggest."""
+    table, rows = training.table, training.rows
     if kind == "ignore":
         return Decision(None, "as the option 'columns' asks")
-    sample = rows[:: -(-len(rows) // _SAMPLE)]
-    found = kind or _recognise(table, name, rows)
+    found = kind or _recognise(cells.take(table.columns[name], rows))
     if found == "category":
         return _categories(table, name, rows, kind is not None, options)
     if found == "date":
-        parser = Parser("date", order=options.date_order or _date_order(table, name, rows))
+        parser = Parser("date", order=options.date_order or training.date_order(name))
     elif found == "boolean":
         parser = Parser("boolean")
-    elif isinstance(column := table.columns[name], np.ndarray):
-        fractions = (column[sample] > np.floor(column[sample])).any()
-        parser = Parser("number", options.decimal or ("." if fractions else None))
     else:
-        readings = read_numbers(column.take(rows))
-        parser = Parser("number", options.decimal or choose_decimal(table, name, rows, readings))
+        parser = Parser("number", training.decimal(name))
     return _values(table, name, rows, parser, kind is not None)
 
 
@@ -58,17 +56,19 @@ def _left_out(name: str, why: str, fix: str = "") -> Decision:
     return Decision(None, why, f"Column '{name}' is left out: {why}.{fix}")
 
 
-def _recognise(table: Table, name: str, rows: Rows) -> ColumnKind:
-    column = cells.take(table.columns[name], rows)
+def _recognise(column: Column) -> ColumnKind:
     if isinstance(column, np.ndarray):
         return "boolean" if ((column == 0) | (column == 1) | np.isnan(column)).all() else "number"
     present = column.filter(~cells.is_missing(column))
     if not len(present):
         return "number"
     text = present.take(np.arange(0, len(present), -(-len(present) // _SAMPLE)))
-    truths = np.array([key in cells.BOOLEANS for key in cells.category_keys(text)])
+    keys = cells.category_keys(text)
+    truths = np.array([key in cells.BOOLEANS for key in keys])
+    # One-letter codes such as "f" and "n" may be two categories, not two ways to say no.
+    mixes_letters = {"t", "f"} & set(keys) and {"y", "n"} & set(keys)
     numbers = read_numbers(text).valid
-    if _mostly(truths, text, share=0.99) and not (numbers & ~truths).any():
+    if _mostly(truths, text, share=0.99) and not (numbers & ~truths).any() and not mixes_letters:
         return "boolean"
     if _mostly(numbers, text):
         return "number"
@@ -83,24 +83,9 @@ def _mostly(valid: Mask, text: Text, share: float = 0.9) -> bool:
     if strays <= (1 - share) * len(valid) or (strays == 1 and len(valid) > 3):
         return True
     # A word or two, such as "refused", may stand in for any number of measurements.
-    return len(text.filter(~valid).unique()) <= 3 and len(text.filter(valid).unique()) > _FEW_ROWS
-
-
-def _date_order(table: Table, name: str, rows: Rows) -> DateOrder | None:
-    """Return the order under which more of this column's cells, or else the file's, are dates."""
-    for names in ([name], list(table.columns)):
-        words: list[str] = []
-        for column in (table.columns[other] for other in names):
-            if not isinstance(column, np.ndarray):
-                text = column.take(rows).unique()
-                doubtful = cells.matches(text, r"^\s*\d\d?[-/.] ?\d\d?[-/.] ?\d\d")
-                words += text.filter(doubtful)[: 10 * _SAMPLE].to_pylist()
-        lead = np.isnan(read_dates(words, "mdy")).sum() - np.isnan(read_dates(words, "dmy")).sum()
-        if lead:
-            return "dmy" if lead > 0 else "mdy"
-        if not words:
-            break
-    return None
+    return (
+        len(text.filter(~valid).unique()) <= 3 and len(text.filter(valid).unique()) > _MANY_VALUES
+    )
 
 
 def _values(table: Table, name: str, rows: Rows, parser: Parser, forced: bool) -> Decision:
@@ -128,12 +113,12 @@ def _values(table: Table, name: str, rows: Rows, parser: Parser, forced: bool) -
 
 def _identifies_rows(name: str, values: Floats) -> bool:
     """Tell a serial number from a measurement whose values merely happen to differ."""
-    if len(values) < _FEW_ROWS or not np.isfinite(values).all() or (values % 1).any():
+    if len(values) < _FEW_ROWS or (values != np.floor(values)).any() or np.isinf(values).any():
         return False
     if len(np.unique(values)) < len(values):
         return False
     # Whole-number measurements this crowded would have repeated many times by chance.
-    expected_repeats = len(values) ** 2 / (2 * (np.ptp(values) + 1))
+    expected_repeats = len(values) ** 2 / 2 / (np.ptp(values.clip(-1e300, 1e300)) + 1)
     return looks_like_id(name) or bool(expected_repeats > 15)
 
 
@@ -148,7 +133,9 @@ def _categories(
         return _left_out(name, "it is empty" if "" in counts else "it is constant")
     present = len(rows) - counts[""]
     single = [key for key, count in counts.items() if key and count == 1]
-    if not forced and present >= _FEW_ROWS and len(single) > present / 2:
+    # Among few rows, real categories occur once by chance.
+    unrepeated = len(single) > present / 2 if present >= 5 * _FEW_ROWS else len(single) == present
+    if not forced and present >= _FEW_ROWS and unrepeated:
         prose = np.mean([key.count(" ") for key in single]) >= 2
         why = "it looks like free text" if prose else "it looks like an id"
         example = f", such as {quote(words[0].as_py())}" if words[0].as_py().strip() else ""

@@ -1,11 +1,14 @@
 """Refusing input that is larger than the options allow, before it fills the memory."""
 
+import gzip
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from flwr_vfl.data.options import ReadOptions
 from flwr_vfl.errors import InputError
+
+_USUAL_RATIO = 50
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,12 @@ class Limits:
         """Refuse a zip archive by its declared size, which `zipfile` never reads beyond."""
         with zipfile.ZipFile(path) as archive:
             self.size(sum(member.file_size for member in archive.infolist()))
+
+    def gzipped(self, path: Path) -> None:
+        """Measure a gzip file that unpacks far more than tables do, without keeping its data."""
+        with path.open("rb") as packed, gzip.GzipFile(fileobj=packed) as stream:
+            while stream.read(2**24) and stream.tell() > _USUAL_RATIO * packed.tell():
+                self.size(stream.tell())
 
     def _refusal(self, cause: str, key: str) -> InputError:
         return InputError(f"{self.name}: {cause}. If that is intended, raise the limit '{key}'.")

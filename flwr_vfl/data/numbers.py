@@ -7,11 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flwr_vfl.data import cells
-from flwr_vfl.data.cells import Column, Floats, Mask, Rows, Text
-from flwr_vfl.data.names import quote
+from flwr_vfl.data.cells import Floats, Mask, Text
 from flwr_vfl.data.options import DecimalMark
-from flwr_vfl.data.table import Table
-from flwr_vfl.errors import InputError
 
 _CODES = "USD|EUR|GBP|JPY|CNY|RMB|CHF|CAD|AUD|NZD|INR|BRL|MXN|SEK|NOK|DKK|PLN|CZK|ZAR|KRW|SGD|HKD"
 _CURRENCY = rf"(?:(?:US|CA|AU|NZ|HK|[ACRS])?\p{{Sc}}|{_CODES}|kr\.?|zł|Kč)"
@@ -71,6 +68,9 @@ def read_numbers(text: Text) -> Readings:
     decorated = ~cells.matches(text, r"^[+-]?[\d.,]*$")
     if decorated.any():
         rest = text.filter(decorated)
+        wide = cells.matches(rest, r"[\x{ff01}-\x{ff5e}]")  # Digits typed in East Asian mode.
+        if wide.any():
+            rest = pc.if_else(wide, pc.utf8_normalize(rest, "NFKC"), rest)
         divisor[decorated] = np.where(cells.matches(rest, r"%\)?$"), 100.0, 1.0)
         for pattern, replacement in _REWRITES:
             if cells.matches(rest, pattern).any():
@@ -89,42 +89,3 @@ def _read(text: Text, decimal: str, group: str) -> Floats:
     values = np.full(len(text), np.nan)
     values[valid] = plain.cast(pa.float64()).to_numpy()
     return values
-
-
-def choose_decimal(table: Table, name: str, rows: Rows, readings: Readings) -> DecimalMark | None:
-    """Return the decimal mark of the column `name`, whose cells in `rows` gave `readings`.
-
-    The column's own cells decide, then those of the other columns, then the kind of file. The
-    answer is None if nothing shows the mark and no cell depends on it.
-    """
-    if readings.evidence is not None:
-        return readings.evidence
-    if not readings.ambiguous.any():
-        return None
-    elsewhere = table_decimal(table, rows)
-    if elsewhere is not None:
-        return elsewhere
-    row = int(rows[readings.ambiguous.argmax()])
-    cell = table.columns[name][row].as_py()
-    # A point is a decimal point unless semicolons hint otherwise. A comma separates thousands
-    # in a comma-separated file, because a decimal comma calls for another separator.
-    if table.separator == "," or ("." in cell and table.separator != ";"):
-        return "."
-    raise InputError(
-        f"{table.name}: {quote(cell)} in column '{name}' on {table.place(row)} could have "
-        'decimals or thousands. Set decimal = "." or decimal = "," to name the decimal mark.'
-    )
-
-
-def table_decimal(table: Table, rows: Rows) -> DecimalMark | None:
-    """Return the decimal mark on which the numeric columns agree, if any shows one."""
-    marks = {_shown_mark(cells.take(column, rows[:1000])) for column in table.columns.values()}
-    marks.discard(None)
-    return marks.pop() if len(marks) == 1 else None
-
-
-def _shown_mark(column: Column) -> DecimalMark | None:
-    if isinstance(column, np.ndarray):
-        return "." if (column > np.floor(column)).any() else None
-    readings = read_numbers(column.filter(~cells.is_missing(column)))
-    return readings.evidence if 2 * readings.valid.sum() > len(readings.valid) else None

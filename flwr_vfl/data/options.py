@@ -42,10 +42,10 @@ class ReadOptions(Settings):
     date_order: DateOrder | None = None
     sheet: str | None = None
     max_categories: int = Field(default=100, ge=1)
-    max_rows: int = Field(default=50_000_000, ge=1)
+    max_rows: int = Field(default=20_000_000, ge=1)
     max_columns: int = Field(default=100_000, ge=1)
     max_cell_length: int = Field(default=1_000_000, ge=1, lt=2**31 - 1)
-    max_megabytes: int = Field(default=16_000, ge=1)
+    max_megabytes: int = Field(default=8_000, ge=1)
 
     @property
     def id_columns(self) -> tuple[str, ...]:

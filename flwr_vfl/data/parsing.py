@@ -7,7 +7,8 @@ import numpy as np
 
 from flwr_vfl.data import cells
 from flwr_vfl.data.cells import Column, Floats, Rows
-from flwr_vfl.data.dates import read_dates
+from flwr_vfl.data.conventions import Conventions
+from flwr_vfl.data.dates import STARTS_WITH_DAY_OR_MONTH, read_dates
 from flwr_vfl.data.names import quote
 from flwr_vfl.data.numbers import Readings, read_numbers
 from flwr_vfl.data.options import DateOrder, DecimalMark
@@ -46,8 +47,7 @@ class Parser:
             numbers = read_numbers(words).values(".")
             return np.where(np.isnan(truth), numbers, truth)[codes]
         readings = read_numbers(column)
-        self._check_mark(table, name, rows, readings)
-        return readings.values(self.decimal or ".")
+        return readings.values(self._mark(table, name, rows, readings))
 
     def strays(self, table: Table, name: str, values: Floats, rows: Rows | None = None) -> str:
         """Name the cells that are neither `values` nor missing, or return ``""``."""
@@ -64,22 +64,33 @@ class Parser:
             f"is not {_NOUNS[self.kind]}{more}"
         )
 
-    def _check_mark(self, table: Table, name: str, rows: Rows, readings: Readings) -> None:
-        if readings.evidence in (None, self.decimal or ".") or not readings.ambiguous.any():
-            return
+    def _mark(self, table: Table, name: str, rows: Rows, readings: Readings) -> DecimalMark:
+        """Return the decimal mark to use, unless the file contradicts it where it matters."""
+        if not readings.ambiguous.any():
+            return "."
+        file = Conventions(table, rows)
+        shown = readings.evidence or table.decimal or file.shared_decimal
+        mark = table.decimal or self.decimal
+        if mark is None:
+            mark = "." if shown else file.usual_decimal(name, readings) or "."
+        if shown in (None, mark):
+            return mark
         row = int(rows[readings.ambiguous.argmax()])
         raise InputError(
-            f"{table.name}: column '{name}' is read with the decimal mark "
-            f"'{self.decimal or '.'}', but here its cells use '{readings.evidence}', so "
-            f"{quote(table.columns[name][row].as_py())} on {table.place(row)} could be misread. "
-            "Write the numbers as in the training file, or correct the option 'decimal'."
+            f"{table.name}: {quote(table.columns[name][row].as_py())} in column '{name}' on "
+            f"{table.place(row)} could be misread: the decimal mark should be '{mark}', but other "
+            f"cells use '{shown}'. Write the numbers as in the training file, or set "
+            f'decimal = "{shown}".'
         )
 
     def _dates(self, table: Table, name: str, rows: Rows, column: Column) -> Floats:
         text, codes = cells.distinct(column)
         words = text.to_pylist()
         days = read_dates(words, self.order or "dmy")
-        doubtful = np.flatnonzero(cells.matches(text, r"^\s*\d\d?[-/.] ?\d\d?[-/.]"))
+        # A spreadsheet that has lost a column's format shows days counted from 30 December 1899.
+        serial = np.flatnonzero(cells.matches(text, r"^[1-6]\d{4}(\.\d+)?$"))
+        days[serial] = [float(words[index]) - 25569 for index in serial]
+        doubtful = np.flatnonzero(cells.matches(text, STARTS_WITH_DAY_OR_MONTH))
         other = days.copy()
         swapped: DateOrder = "dmy" if self.order == "mdy" else "mdy"
         other[doubtful] = read_dates([words[index] for index in doubtful], swapped)
@@ -90,6 +101,7 @@ class Parser:
             raise InputError(
                 f"{table.name}: {quote(words[codes[position]])} in column '{name}' on "
                 f"{table.place(int(rows[position]))} could have the day or the month first. Write "
-                'dates as 2024-01-31, or train with date_order = "dmy" or "mdy" to match the file.'
+                'dates as 2024-01-31, or train with date_order = "dmy" or "mdy" to match the file. '
+                f'If these are not dates, set columns = {{ "{name}" = "category" }}.'
             )
         return np.where(np.isnan(days), other, days)[codes]

@@ -13,6 +13,7 @@ from flwr_vfl.data.array_encoders import (
     array_encoder_from_state,
 )
 from flwr_vfl.data.cells import Rows
+from flwr_vfl.data.conventions import Conventions
 from flwr_vfl.data.encoders import ColumnEncoder, encoder_from_state
 from flwr_vfl.data.inference import decide
 from flwr_vfl.data.names import Names, fold, listing
@@ -63,9 +64,9 @@ class Preprocessor:
         if table.array is not None:
             fitted._fit_array(table.array, rows)
             return fitted
-        kinds = _chosen_kinds(table, options)
+        kinds, training = _chosen_kinds(table, options), Conventions(table, rows)
         for name in table.columns:
-            decision = decide(table, name, rows, kinds.get(name), options)
+            decision = decide(training, name, kinds.get(name), options)
             kind = "ignore" if decision.encoder is None else decision.encoder.kind
             fitted._description.append((name, kind, decision.remark))
             if decision.encoder is not None:

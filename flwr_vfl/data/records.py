@@ -29,6 +29,9 @@ def parse_records(
     next_line : int
         The first line that was not read.
     """
+    if not block.strip("\n"):
+        empty = [pa.array([], pa.string())] * len(dialect.headers)
+        return empty, np.zeros(0, np.int64), first_line + len(block)
     lines = io.StringIO(block, newline="").readlines()
     held: list[str] = []
 
@@ -59,7 +62,8 @@ def parse_records(
             continue
         if len(row) < width and row[0].lstrip().startswith("#") and filled == 1:
             continue
-        if len(row) < width or filled > width:
+        # An unquoted separator in a row that ends with an empty cell looks like a trailing one.
+        if not width <= len(row) <= dialect.width or filled > width:
             raise _ragged(limits.name, line, len(row), dialect)
         rows.append(row if len(row) == width else row[:width])
         starts.append(line)

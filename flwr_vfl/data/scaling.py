@@ -10,11 +10,11 @@ from flwr_vfl.data.cells import Floats
 # No scaled value is further than this from zero.
 BOUND = 8.0
 # Values within this many robust deviations of the median are left nearly linear.
-_KNEE = 1.0
+_KNEE = 3.0
 # A column that is nearly always one value is not blown up to unit variance.
-_SMALLEST_DEVIATION = 0.05
-# Keeps sums and differences finite.
-_LARGEST = 1e300
+_SMALLEST_DEVIATION = 0.02
+# Keeps squares finite.
+_LARGEST = 1e150
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Scaler:
         distance = np.abs(finite[:, flat] - centre[flat])
         typical = _quantiles(np.where(distance > 0, distance, np.nan), [0.5])[0]
         spread[flat] = np.where(spread[flat] > 1e-3 * typical, spread[flat], typical)
-        spread = np.where(spread > 0, _KNEE * spread, 1.0)
+        spread = _KNEE * np.where(spread > 0, spread, 1.0)
         softened = cls(centre, spread, low, high, centre, spread)._soften(values)
         deviation = np.maximum(softened.std(axis=0), _SMALLEST_DEVIATION)
         # Training says nothing about a constant column, so it stays zero whatever comes later.
@@ -78,8 +78,10 @@ class Scaler:
             values = np.where(np.isnan(values), self.centre, values)
         with np.errstate(over="ignore"):
             scores: Floats = (values - self.centre) / self.spread
-        np.arcsinh(scores.clip(-_LARGEST, _LARGEST, out=scores), out=scores)
-        return scores
+        # The same as `numpy.arcsinh`, which most processors run several times slower.
+        size = np.minimum(np.abs(scores), _LARGEST)
+        size += np.sqrt(size * size + 1)
+        return np.copysign(np.log(size, out=size), scores, out=scores)
 
 
 def _quantiles(values: Floats, shares: list[float]) -> Floats:

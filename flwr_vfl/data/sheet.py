@@ -1,5 +1,6 @@
 """What every reader of columns produces, and how it becomes a table with checked ids."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,10 @@ from flwr_vfl.data.options import ReadOptions
 from flwr_vfl.data.table import Table
 from flwr_vfl.data.writing import unescape
 from flwr_vfl.errors import InputError
+
+_TOTAL = re.compile(
+    r"\s*(grand total|totals?|sum|summe|gesamt|totale|totaal)\s*:?\s*", re.IGNORECASE
+)
 
 
 @dataclass
@@ -57,16 +62,23 @@ def build_table(sheet: Sheet, options: ReadOptions) -> Table:
             lengths = pc.utf8_length(column).to_numpy()
             place = f"{sheet.unit} {sheet.lines[lengths.argmax()]}"
             Limits(sheet.name, options).cell(lengths.max(), place)
+    if "" in columns and "" not in key and _is_index(columns[""]):
+        del columns[""]
+        sheet.notes.append("The unnamed first column is left out: it looks like row numbers.")
     parts = [_id_cells(sheet, columns.pop(name)) for name in key]
     written = parts[0] if len(parts) == 1 else [join_key(row) for row in zip(*parts, strict=True)]
     ids = np.array(written, dtype=object)
     table = Table(sheet.name, ids, ids, sheet.lines, sheet.unit, notes=sheet.notes)
     table.columns = {name or "unnamed 1": column for name, column in columns.items()}
-    table.separator = sheet.separator
+    table.separator, table.decimal = sheet.separator, options.decimal
     if options.normalize_ids:
         table.ids = np.array([normalize_id(text) for text in written], dtype=object)
     if len(set(table.ids)) < len(table):
         raise _duplicates(table)
+    # Where the other ids have no digits, "Total" may be a name like any other.
+    if len(ids) > 1 and _TOTAL.fullmatch(ids[-1]) and all(re.search(r"\d", i) for i in ids[:-1]):
+        table.note(f"The row {quote(ids[-1])} on {table.place(-1)} is left out as a total.")
+        return table.take(np.arange(len(table) - 1))
     return table
 
 
@@ -116,6 +128,11 @@ def _unnamed_is_id(columns: dict[str, Column]) -> bool:
     return numbers is None or not (len(numbers) and numbers[0] <= 1 and all(np.diff(numbers) == 1))
 
 
+def _is_index(column: Column) -> bool:
+    text = cells.as_text(column)
+    return bool(cells.matches(text, r"^\s*\d+\s*$").all()) and len(text.unique()) == len(text)
+
+
 def _id_cells(sheet: Sheet, column: Column) -> list[str]:
     if isinstance(column, np.ndarray) and (np.abs(column) >= cells.LARGEST_EXACT).any():
         raise InputError(
@@ -148,6 +165,8 @@ def _duplicates(table: Table) -> InputError:
             "normalised. Make them differ, or switch off normalize_ids."
         )
     more = f", and {len(repeated) - 1:,} more ids repeat" if len(repeated) > 1 else ""
+    if re.fullmatch(r"\d[.,]\d+E\+\d+", first):
+        more += ". A spreadsheet seems to have rounded the ids: export them again as text"
     return InputError(
         f"{table.name}: duplicate id {quote(first)} on {where}{more}. Keep one row per id, or "
         "name all the columns that together identify a row."

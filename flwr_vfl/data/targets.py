@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from flwr_vfl.data import cells
 from flwr_vfl.data.cells import Floats, Mask, Rows
+from flwr_vfl.data.conventions import Conventions
 from flwr_vfl.data.names import listing, quote
-from flwr_vfl.data.numbers import choose_decimal, read_numbers
+from flwr_vfl.data.numbers import read_numbers
 from flwr_vfl.data.options import LabelOptions
 from flwr_vfl.data.parsing import Parser
 from flwr_vfl.data.table import Table
@@ -70,8 +71,9 @@ def read_target(
             f"{table.name}: only a regression can have several targets. Name one target column."
         )
     task = "regression" if len(names) > 1 else options.task
+    values: NDArray[Any]
     if task == "regression" or (task == "auto" and _is_quantity(table, names[0], rows)):
-        values = np.column_stack([_quantities(table, name, rows, options) for name in names])
+        values = np.column_stack([_quantities(table, name, rows) for name in names])
         target = Target("regression", tuple(names))
     else:
         target, values = _classes(table, names[0], rows, options)
@@ -99,14 +101,18 @@ def _is_quantity(table: Table, name: str, rows: Rows) -> bool:
     # Codes 0 to K-1 of similar frequency are classes. Counts and ages thin out at their ends.
     counts = np.bincount(codes)
     coded = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
-    return not (coded and counts.min() >= max(5, 0.8 * counts.max()))
+    if coded and counts.min() >= max(5, 0.8 * counts.max()):
+        return False
+    if coded and 2 * len(values) < len(rows):
+        table.note(
+            f"The target '{name}' is read as a quantity. If its {len(values):,} values are "
+            'classes, set task = "multiclass".'
+        )
+    return True
 
 
-def _quantities(table: Table, name: str, rows: Rows, options: LabelOptions) -> Floats:
-    column, decimal = table.columns[name], options.decimal
-    if decimal is None and not isinstance(column, np.ndarray):
-        decimal = choose_decimal(table, name, rows, read_numbers(column.take(rows)))
-    parser = Parser("number", decimal)
+def _quantities(table: Table, name: str, rows: Rows) -> Floats:
+    parser = Parser("number", Conventions(table, rows).decimal(name))
     values = parser.parse(table, name, rows)
     if stray := parser.strays(table, name, values, rows):
         raise InputError(
