@@ -1,7 +1,9 @@
 """The base of every group of settings: validation errors name the key and the nearest right one."""
 
 import difflib
+import tomllib
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -35,6 +37,28 @@ class Settings(BaseModel):
         return values
 
 
+def read_toml(path: Path) -> dict[str, Any]:
+    """Return the tables of a settings file."""
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from error
+
+
+def merged(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Return `base` with `overrides`, table by table."""
+    return base | {
+        key: merged(base[key], value)
+        if isinstance(value, dict) and isinstance(base.get(key), dict)
+        else value
+        for key, value in overrides.items()
+    }
+
+
 def suggest(word: str, choices: list[str]) -> str:
     """Return a sentence that offers the choice nearest to `word`, or else lists them all."""
     nearest = difflib.get_close_matches(word, choices, n=1, cutoff=0.5)
@@ -50,7 +74,9 @@ def _explain(root: type[BaseModel], problem: Mapping[str, Any]) -> str:
     if problem["type"] == "missing":
         return f"the key '{key}' is missing. Add it."
     if problem["type"] == "literal_error":
-        choices = [c.strip(" '") for c in problem["ctx"]["expected"].replace(" or ", ",").split(",")]
+        choices = [
+            c.strip(" '") for c in problem["ctx"]["expected"].replace(" or ", ",").split(",")
+        ]
         return f"'{key}' cannot be {value!r}. {suggest(str(value), choices)}"
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if not key or isinstance(value, Mapping):

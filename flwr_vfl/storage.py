@@ -9,6 +9,7 @@ from typing import Any
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from flwr_vfl.errors import InputError
@@ -70,6 +71,24 @@ def load_json(path: Path, kind: str) -> dict[str, Any]:
         return _checked(json.loads(path.read_bytes()), path, kind)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise _unreadable(path, kind) from error
+
+
+def keep_secret(folder: Path, candidate: bytes) -> bytes:
+    """Return the secret in `folder`, which is `candidate` only if the folder had none."""
+    path = folder / "secret.safetensors"
+    if not path.exists():
+        save(path, "secret", {"secret": candidate.hex()})
+    return bytes.fromhex(load(path, "secret")[0]["secret"])
+
+
+def pack_json(value: Any) -> Tensor:
+    """Return JSON as a tensor of bytes, for lists too long for a file's header."""
+    return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+
+
+def unpack_json(tensor: Tensor) -> Any:
+    """Read back what `pack_json` made."""
+    return json.loads(tensor.cpu().numpy().tobytes())
 
 
 def nest(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

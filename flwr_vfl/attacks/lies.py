@@ -1,0 +1,122 @@
+"""Parties that send something other than their embeddings, without knowing the model."""
+
+import zlib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from flwr_vfl.clients.hooks import PartyContext, PartyHook
+
+AT_INFERENCE = ("test", "predict")
+
+
+def chosen_rows(ids: Sequence[str], share: float) -> Tensor:
+    """Return ``[rows]``, true for a `share` of the ids: the same ones for any party at any time."""
+    if share >= 1:
+        return torch.ones(len(ids), dtype=torch.bool)
+    draws = torch.tensor([zlib.crc32(id_.encode()) for id_ in ids], dtype=torch.long)
+    # A CRC is linear, so consecutive ids would otherwise be chosen in a pattern.
+    return (draws % 2**31 * 2654435761 >> 16) % 2**16 < share * 2**16
+
+
+def rows_of(ids: Sequence[str], wanted: Collection[str]) -> Tensor:
+    """Return ``[rows]``, true where the id is one of `wanted`."""
+    wanted = set(wanted)
+    return torch.tensor([id_ in wanted for id_ in ids], dtype=torch.bool)
+
+
+@dataclass(kw_only=True)
+class Lie(PartyHook):
+    """A party that lies about a `share` of the rows, in some `phases`."""
+
+    phases: Sequence[str] = AT_INFERENCE
+    share: float = 1.0
+
+    def forge(self, embeddings: Tensor, context: PartyContext) -> Tensor:
+        """Return what to send in place of `embeddings`."""
+        raise NotImplementedError
+
+    def on_release(self, embeddings: Tensor, context: PartyContext) -> Tensor:
+        """Return the embeddings, with the chosen rows forged."""
+        if context.phase not in self.phases:
+            return embeddings
+        rows = chosen_rows(context.ids, self.share).to(embeddings.device)
+        return torch.where(rows[:, None], self.forge(embeddings, context), embeddings)
+
+
+@dataclass(kw_only=True)
+class Scale(Lie):
+    """Multiply the embedding by `factor`."""
+
+    factor: float = 10.0
+
+    def forge(self, embeddings: Tensor, context: PartyContext) -> Tensor:
+        """Return the scaled embeddings."""
+        return self.factor * embeddings
+
+
+@dataclass(kw_only=True)
+class SignFlip(Scale):
+    """Send the embedding's opposite. CoPur (Liu et al., 2022) uses a `factor` of -10."""
+
+    factor: float = -1.0
+
+
+@dataclass(kw_only=True)
+class Noise(Lie):
+    """Add Gaussian noise, `scale` times the embeddings' own size."""
+
+    scale: float = 10.0
+
+    def forge(self, embeddings: Tensor, context: PartyContext) -> Tensor:
+        """Return the noisy embeddings."""
+        draws = torch.randn(embeddings.shape, generator=context.generator).to(embeddings)
+        return embeddings + self.scale * embeddings.square().mean().sqrt() * draws
+
+
+@dataclass(kw_only=True)
+class Skew(Noise):
+    """Send wild embeddings for some held-out rows in training, to loosen the defence's limits."""
+
+    phases: Sequence[str] = ("validation",)
+    share: float = 0.15
+
+
+@dataclass(kw_only=True)
+class Withhold(Lie):
+    """Send nothing usable for the chosen rows: RVFR's threat model B (Eq. 5)."""
+
+    def forge(self, embeddings: Tensor, context: PartyContext) -> Tensor:
+        """Return NaN, which counts as missing."""
+        return torch.full_like(embeddings, torch.nan)
+
+
+@dataclass(kw_only=True)
+class Swap(Lie):
+    """Send `scale` times the mean embedding of the `known` ids, which are of the target class."""
+
+    known: Sequence[str]
+    scale: float = 1.0
+    _typical: Tensor | None = field(default=None, init=False)
+
+    def on_release(self, embeddings: Tensor, context: PartyContext) -> Tensor:
+        """Note the known rows' embeddings whenever they pass, and lie once they have."""
+        known = rows_of(context.ids, self.known)
+        if known.any():
+            self._typical = embeddings[known].mean(0)
+        return embeddings if self._typical is None else super().on_release(embeddings, context)
+
+    def forge(self, embeddings: Tensor, context: PartyContext) -> Tensor:
+        """Return the target class's embedding."""
+        assert self._typical is not None
+        return self.scale * self._typical.to(embeddings)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Return the target class's embedding."""
+        return {} if self._typical is None else {"typical": self._typical}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Restore the target class's embedding."""
+        self._typical = state["typical"]

@@ -1,0 +1,1 @@
+"""Run attacks against a copy of a job, and write the report."""

@@ -1,0 +1,52 @@
+"""One part of an audit, and the means to draw and render it."""
+
+import base64
+import io
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+from matplotlib.figure import Figure
+
+Level = Literal["good", "caution", "bad"]
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("flwr_vfl.audit"), autoescape=True, undefined=StrictUndefined
+)
+
+
+@dataclass
+class Verdict:
+    """One finding in plain words, with what to do about it."""
+
+    level: Level
+    text: str
+
+
+@dataclass
+class Section:
+    """A part of the report. `findings` goes into ``audit.json`` under `name`."""
+
+    name: str
+    findings: dict[str, Any]
+    html: Markup
+    verdicts: list[Verdict] = field(default_factory=list)
+    shows_private_rows: bool = False
+
+
+def render(template: str, **values: Any) -> Markup:
+    """Return a template of ``templates/`` filled in. Every value that is not `Markup` is escaped."""
+    return Markup(_TEMPLATES.get_template(template).render(**values))
+
+
+def picture(figure: Figure) -> str:
+    """Return `figure` as a ``data:`` address, so that the report is one file."""
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=130, bbox_inches="tight")
+    return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def plain(text: str, longest: int = 24) -> str:
+    """Return a user's text as a chart label: short, and never read as mathematics."""
+    return (text if len(text) <= longest else f"{text[: longest - 1]}…").replace("$", r"\$")

@@ -1,0 +1,31 @@
+"""The ``flwr-vfl`` command. Each command imports what it needs, so that ``--help`` is quick."""
+
+import sys
+
+import typer
+
+from flwr_vfl.cli.check import check
+from flwr_vfl.cli.console import show_progress
+from flwr_vfl.cli.demo import demo
+from flwr_vfl.cli.predict import predict
+from flwr_vfl.cli.train import train
+from flwr_vfl.errors import VflError
+
+app = typer.Typer(
+    help="Vertical federated learning on Flower.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (demo, check, train, predict):
+    app.command()(command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command. A user's mistake is one message and exit status 2."""
+    try:
+        with show_progress():
+            app(arguments, prog_name="flwr-vfl")
+    except VflError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None

@@ -1,0 +1,99 @@
+"""Options that several commands share, and how they become a job's keys."""
+
+import tomllib
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from flwr_vfl.errors import InputError
+from flwr_vfl.settings import merged
+
+if TYPE_CHECKING:
+    from flwr_vfl.jobs.job import Job
+
+JobFile = Annotated[
+    Path | None, Argument(metavar="[JOB.toml]", help="A job file. Flags override it.")
+]
+Folder = Annotated[Path, Argument(metavar="DIR", help="The folder that train wrote.")]
+Labels = Annotated[
+    Path | None, Option(metavar="FILE", help="The ids, the target, any own features.")
+]
+Target = Annotated[
+    list[str] | None,
+    Option(metavar="COLUMN", help="What to predict. Repeat it for several values."),
+]
+Id = Annotated[
+    list[str] | None,
+    Option(
+        "--id",
+        metavar="COLUMN",
+        help="The id column (default: id). Repeat it for a key of several.",
+    ),
+]
+Parties = Annotated[
+    list[str] | None,
+    Option(
+        metavar="[NAME=]FILE", help="A party's file, once per party. NAME defaults to its stem."
+    ),
+]
+NormalizeIds = Annotated[
+    bool,
+    Option("--normalize-ids", help="Ignore leading zeros, case, padding and a trailing .0 in ids."),
+]
+Device = Annotated[str | None, Option(metavar="auto|cpu|cuda", help="Where to compute.")]
+Threshold = Annotated[float | None, Option(help="The probability above which a row is positive.")]
+Set = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Any other setting, such as parties.bank.id=uid."),
+]
+
+
+def party_files(arguments: list[str] | None) -> dict[str, Path]:
+    """Return the files of ``--party [NAME=]FILE`` by name."""
+    files: dict[str, Path] = {}
+    for argument in arguments or []:
+        name, equals, file = argument.partition("=")
+        if not equals or Path(argument).exists():
+            name, file = Path(argument.removesuffix(".gz")).stem, argument
+        if name in files:
+            raise InputError(
+                f"{files[name]} and {file} would both be the party '{name}'. Name each, as in "
+                "--party NAME=FILE."
+            )
+        files[name] = Path(file).expanduser()
+    return files
+
+
+def given(assignments: list[str] | None = None, **flags: Any) -> dict[str, Any]:
+    """Return the flags that were given, and the ``--set`` assignments, as nested keys."""
+    keys = {
+        key: value[0] if isinstance(value, list) and len(value) == 1 else value
+        for key, value in flags.items()
+        if value is not None and value is not False and value not in ([], {})
+    }
+    for assignment in assignments or []:
+        path, equals, text = assignment.partition("=")
+        if not equals:
+            raise InputError(f"--set {assignment} has no value. Write it as KEY=VALUE.")
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            value = text
+        *tables, last = path.split(".")
+        nested = {last: value}
+        for table in reversed(tables):
+            nested = {table: nested}
+        keys = merged(keys, nested)
+    return keys
+
+
+def job_from(file: Path | None, keys: dict[str, Any]) -> "Job":
+    """Return the job that a file and flags describe."""
+    if file is None:
+        flags = {"labels": "--labels", "target": "--target", "parties": "--party", "out": "--out"}
+        if missing := [flag for key, flag in flags.items() if key not in keys]:
+            raise InputError(f"Give {' and '.join(missing)}, or a job file.")
+    from flwr_vfl.jobs.job import Job
+
+    return Job.parse(keys, "the command line") if file is None else Job.load(file, **keys)

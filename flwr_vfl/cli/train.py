@@ -1,0 +1,116 @@
+"""``flwr-vfl train``."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from flwr_vfl.cli import options
+from flwr_vfl.cli.console import print_notes, print_table
+
+_METRICS = {"accuracy": "accuracy", "auc": "AUC", "r2": "R²"}
+_HEADLINE = {"binary": "auc", "multiclass": "accuracy", "regression": "r2"}
+_MOSTLY_COMPLETE = 0.8
+_PATTERNS_SHOWN = 16
+
+
+def train(
+    job: options.JobFile = None,
+    labels: options.Labels = None,
+    target: options.Target = None,
+    id_: options.Id = None,
+    party: options.Parties = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="The folder for the model.")] = None,
+    defense: Annotated[str | None, Option(metavar="rvfr|none", help="Default: rvfr.")] = None,
+    runtime: Annotated[str | None, Option(metavar="local|ray", help="Default: local.")] = None,
+    seed: Annotated[int | None, Option(help="Derive every side's secret from it.")] = None,
+    task: Annotated[str | None, Option(metavar="binary|multiclass|regression")] = None,
+    positive: Annotated[str | None, Option(metavar="CLASS", help="Default: sorts last.")] = None,
+    threshold: options.Threshold = None,
+    split_column: Annotated[
+        str | None, Option(metavar="COLUMN", help="Says train, validation or test per row.")
+    ] = None,
+    rounds: Annotated[int | None, Option(help="The most epochs.")] = None,
+    liars: Annotated[int | None, Option(help="How many parties may lie. Default: 1.")] = None,
+    trusted: Annotated[list[str] | None, Option(metavar="NAME", help="Never lies.")] = None,
+    label_epsilon: Annotated[float | None, Option(help="Protect the labels at this ε.")] = None,
+    privacy: Annotated[
+        str | None, Option(metavar="off|moderate|strict", help="Every party's release limits.")
+    ] = None,
+    normalize_ids: options.NormalizeIds = False,
+    device: options.Device = None,
+    party_cpus: Annotated[float | None, Option(help="On Ray, CPUs per party.")] = None,
+    party_gpus: Annotated[float | None, Option(help="On Ray, GPU share per party.")] = None,
+    server_gpus: Annotated[float | None, Option(help="On Ray, the server's GPU share.")] = None,
+    set_: options.Set = None,
+) -> None:
+    """Train on a labels file and one file per party, with every side simulated."""
+    keys = options.given(
+        set_,
+        labels=labels,
+        target=target,
+        id=id_,
+        parties={name: {"data": file} for name, file in options.party_files(party).items()},
+        party=options.given(privacy=privacy),
+        out=out,
+        defense=defense,
+        runtime=runtime,
+        seed=seed,
+        task=task,
+        positive=positive,
+        threshold=threshold,
+        split_column=split_column,
+        rounds=rounds,
+        liars=liars,
+        trusted=trusted,
+        label_epsilon=label_epsilon,
+        normalize_ids=normalize_ids,
+        device=device,
+        party_cpus=party_cpus,
+        party_gpus=party_gpus,
+        server_gpus=server_gpus,
+    )
+    described = options.job_from(job, keys)
+    from flwr_vfl.jobs.training import run_job
+
+    print_summary(run_job(described))
+    print(f"The model is in {described.out}")
+
+
+def print_summary(metrics: dict[str, Any]) -> None:
+    """Print what a training achieved and what it cost."""
+    headline = _HEADLINE[metrics["task"]]
+
+    def score(scores: dict[str, float]) -> str:
+        return f"{scores[headline]:.3f}" if headline in scores else "-"
+
+    rows = [
+        (
+            name,
+            f"{party['matched']:,}",
+            f"{party['dropped']:,}",
+            score(party.get("alone", {})),
+            f"{party['flagged_in_training']:,}",
+            f"{party['suspected']:.1%}" if "suspected" in party else "-",
+        )
+        for name, party in metrics["parties"].items()
+    ]
+    headers = ("party", "rows matched", "rows dropped", f"test {_METRICS[headline]} alone")
+    together = ("all together", f"{metrics['rows']:,}", "", score(metrics["test"]), "", "")
+    print_table((*headers, "flagged in training", "suspected in test"), [*rows, together])
+    patterns, tested = metrics["by_presence"], metrics["split"]["test"]
+    if patterns and patterns[0]["rows"] < _MOSTLY_COMPLETE * tested:
+        print_table(
+            ("parties present", "test rows", _METRICS[headline]),
+            [
+                (", ".join(p["present"]), f"{p['rows']:,}", score(p))
+                for p in patterns[:_PATTERNS_SHOWN]
+            ],
+        )
+    scores = [f"{_METRICS[name]} {value:.3f}" for name, value in metrics["test"].items()]
+    if "certified" in metrics:
+        scores.append(f"certified accuracy {metrics['certified']['accuracy']:.3f}")
+    print(f"Test ({tested:,} rows): {', '.join(scores) or 'no scores'}")
+    cost = f"{metrics['bytes'] / 1e6:,.1f} MB, {metrics['seconds']:.0f} s"
+    print(f"Cost: {metrics['exchanges']:,} exchanges, {cost}")
+    print_notes(metrics["notes"])

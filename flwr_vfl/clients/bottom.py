@@ -1,0 +1,83 @@
+"""Build a party's bottom and optimiser from its settings and its secret."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from flwr_vfl.clients.limits import NormClip
+from flwr_vfl.clients.settings import PartySettings
+from flwr_vfl.models.bottoms import BOTTOMS, DEFAULT_WIDTH
+from flwr_vfl.models.passes import build_optimizer, output_width
+from flwr_vfl.privacy.decorrelation import distance_correlation
+from flwr_vfl.privacy.invariant_adam import InvariantAdam
+from flwr_vfl.privacy.orthogonal import dense_positions, dense_weights, rotate
+from flwr_vfl.randomness import derive_key, derive_seed, seeded
+
+# A user's own module may be pretrained, which a rotation would undo, so it must ask for one.
+_AUTOMATIC: dict[object, Literal["input", "cut"]] = {
+    "mlp": "input",
+    "mixer": "input",
+    "cnn": "cut",
+    "resnet": "cut",
+}
+_DECORRELATION_ROWS = 256
+
+
+def build_bottom(settings: PartySettings, example: Tensor, secret: bytes) -> nn.Module:
+    """Return the untrained bottom for rows like `example`: rotated, and clipped if so set."""
+    shape = tuple(example.shape[1:])
+    with seeded(derive_seed(secret, "bottom")):
+        width = settings.width or DEFAULT_WIDTH
+        bottom = settings.bottom.build(nn.Module, shape, width, built_in=BOTTOMS).to(example)
+        output_width(bottom, example, "bottom")
+        position = rotation_position(settings)
+        if position != "none":
+            key = derive_key(secret, "rotation")
+            bottom = rotate(bottom, example, position, key, outputs=settings.rotation_width)
+    if settings.clip is not None:
+        bottom = nn.Sequential(bottom, NormClip(settings.clip))
+    return bottom.to(example)
+
+
+def rotation_position(settings: PartySettings) -> Literal["input", "cut", "both", "none"]:
+    """Return where these settings put the rotation."""
+    if settings.rotation != "auto":
+        return settings.rotation
+    use = settings.bottom.use
+    return _AUTOMATIC.get(use, "none") if isinstance(use, str) else "none"
+
+
+def build_bottom_optimizer(
+    settings: PartySettings, bottom: nn.Module, example: Tensor
+) -> torch.optim.Optimizer:
+    """Return the optimiser that the settings name."""
+    if settings.optimizer != "invariant-adam":
+        return build_optimizer(bottom, settings.optimizer, settings.learning_rate)
+    possible = dense_positions(bottom, example)
+    position: Literal["both", "cut"] = "both" if "input" in possible else "cut"
+    shared = dense_weights(bottom, example, position) if possible else []
+    return InvariantAdam(bottom.parameters(), shared, lr=settings.learning_rate)
+
+
+def build_penalty(settings: PartySettings) -> Callable[[Tensor, Tensor], Tensor] | None:
+    """Return the distance-correlation penalty, if it is on."""
+
+    def penalty(inputs: Tensor, embeddings: Tensor) -> Tensor:
+        # The cost is quadratic in the rows, and batches are shuffled, so a part is as good.
+        part = slice(_DECORRELATION_ROWS)
+        correlation = distance_correlation(inputs[part].flatten(1), embeddings[part])
+        return settings.decorrelation * correlation
+
+    return penalty if settings.decorrelation else None
+
+
+def exposure_warning(bottom: nn.Module) -> str | None:
+    """Return a warning for the owner of a bottom that the published attacks invert."""
+    if any(isinstance(layer, nn.Linear) for layer in bottom.modules()):
+        return None
+    return (
+        "This bottom has no dense layer, so it cannot be rotated, and the label holder can "
+        "reconstruct its inputs without any data of its own. End it with nn.Linear."
+    )

@@ -1,0 +1,97 @@
+"""What a party decides for itself. Nothing the label holder sends can change any of it."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from flwr_vfl.data.options import ReadOptions
+from flwr_vfl.devices import DeviceName
+from flwr_vfl.plugins import Plugin, Reference
+from flwr_vfl.protocol.messages import MAX_WIDTH
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "off": {},
+    "moderate": {"width": 8, "clip": 1.0, "noise": 0.05, "max_versions": 100},
+    "strict": {"width": 6, "clip": 1.0, "noise": 0.1, "decorrelation": 1.0, "max_versions": 40},
+}
+
+# A stored bottom can only be rebuilt with the values it was trained under.
+_STRUCTURE = ("bottom", "width", "rotation", "rotation_width", "clip", "precision", "optimizer")
+
+
+class PartySettings(ReadOptions):
+    """How a party reads its data, trains its bottom and limits what it releases.
+
+    ``docs/settings.md`` describes each key.
+    """
+
+    bottom: Plugin = Reference(use="mlp")
+    width: int | None = Field(None, ge=1, le=MAX_WIDTH)
+    rotation: Literal["auto", "input", "cut", "both", "none"] = "auto"
+    rotation_width: PositiveInt | None = None
+    optimizer: Literal["adam", "invariant-adam", "sgd"] = "adam"
+    learning_rate: PositiveFloat = 3e-3
+    precision: Literal["float32", "float64"] = "float32"
+    device: DeviceName = "auto"
+    hooks: tuple[Plugin, ...] = ()
+
+    privacy: Literal["off", "moderate", "strict"] = "off"
+    clip: PositiveFloat | None = None
+    noise: float = Field(0.0, ge=0)
+    decorrelation: float = Field(0.0, ge=0)
+    max_versions: PositiveInt | None = None
+
+    allow: Literal["both", "train", "predict"] = "both"
+    max_ids: PositiveInt = 50_000_000
+    max_request_mb: PositiveFloat = 2048
+    private_matching_only: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_preset(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        given = {str(key).replace("-", "_"): value for key, value in values.items()}
+        return PRESETS.get(str(given.get("privacy")), {}) | given
+
+    @model_validator(mode="after")
+    def _noise_needs_its_guards(self) -> Self:
+        if self.noise and (self.clip is None or self.max_versions is None):
+            raise ValueError(
+                "noise needs 'clip' and 'max_versions' too: without them the label holder could "
+                "inflate the embeddings or average the noise away"
+            )
+        return self
+
+    def stored(self) -> dict[str, Any]:
+        """Return these settings as JSON, without where the data lies."""
+        return self.model_dump(mode="json", include=set(PartySettings.model_fields))
+
+    def for_model(self, stored: Mapping[str, Any]) -> "PartySettings":
+        """Return these settings for a stored model: its own structure, and never less noise."""
+        trained = PartySettings.parse(stored, "a stored model's settings")
+        fixed = {name: getattr(trained, name) for name in _STRUCTURE}
+        if trained.bottom.is_lost and not isinstance(self.bottom.use, str):
+            del fixed["bottom"]
+        fixed["noise"] = max(self.noise, trained.noise)
+        fixed["max_versions"] = self.max_versions or trained.max_versions
+        return self.model_copy(update=fixed)
+
+
+class Party(PartySettings):
+    """One party's data and settings, as keyword arguments.
+
+    Parameters
+    ----------
+    data
+        A path, DataFrame, array, ``(ids, array)`` pair or torch Dataset; or a dict of these by
+        data set name.
+    """
+
+    data: Any
+
+    @property
+    def datasets(self) -> Mapping[str, Any]:
+        """The party's data sets by name. A single source is called ``"train"``."""
+        return self.data if isinstance(self.data, Mapping) else {"train": self.data}

@@ -1,0 +1,109 @@
+"""A party's private folder: its secret, its models, and a log of what it released."""
+
+import json
+import os
+import secrets
+import shutil
+import time
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from flwr_vfl import storage
+from flwr_vfl.protocol.refusals import Refusal, RefusedError
+
+_MATCH_LIFETIME_SECONDS = 7 * 24 * 3600
+
+
+class Store:
+    """The files of one party. Every name that comes from a message is hexadecimal digits.
+
+    Parameters
+    ----------
+    secret : bytes, optional
+        The secret to create a new store with. Only simulations pass one.
+    """
+
+    def __init__(self, folder: Path, secret: bytes | None = None) -> None:
+        self.folder = folder
+        self.log_path = folder / "party.log"
+        self._first_secret = secret
+
+    @cached_property
+    def secret(self) -> bytes:
+        """The party's secret, drawn once."""
+        self._create()
+        return storage.keep_secret(self.folder, self._first_secret or secrets.token_bytes(32))
+
+    def model_folder(self, model: str) -> Path:
+        """Return the folder of the model with this id."""
+        return self.folder / "models" / model
+
+    def save_match(self, token: str, fields: dict[str, Any], rows: Tensor) -> None:
+        """Remember which row each handle stands for, and forget old matches."""
+        folder = self.folder / "matches"
+        storage.save(folder / f"{token}.safetensors", "match", fields, {"rows": rows})
+        for path in folder.iterdir():
+            if time.time() - path.stat().st_mtime > _MATCH_LIFETIME_SECONDS:
+                path.unlink(missing_ok=True)
+
+    def load_match(self, token: str) -> tuple[dict[str, Any], Tensor]:
+        """Return what `save_match` was given."""
+        path = self.folder / "matches" / f"{token}.safetensors"
+        if not path.exists():
+            raise RefusedError(Refusal.LOST_STATE, f"There is no match {token} in {self.folder}.")
+        fields, tensors = storage.load(path, "match")
+        return fields, tensors["rows"]
+
+    def forget_matches(self) -> None:
+        """Delete all matches, once no run can still need one."""
+        shutil.rmtree(self.folder / "matches", ignore_errors=True)
+
+    def count_version(self, version: str, limit: int) -> None:
+        """Record that `version` is released, unless it would be one more than `limit`.
+
+        The count spans all models, since a new training would otherwise buy fresh noise.
+        """
+        path = self.folder / "released.safetensors"
+        released = storage.load(path, "ledger")[0]["versions"] if path.exists() else []
+        if version in released:
+            return
+        if len(released) >= limit:
+            raise RefusedError(
+                Refusal.RELEASE_LIMIT,
+                f"This store has released {len(released)} versions of its embeddings, and "
+                f"max_versions is {limit}. Raise it to release more, or train for fewer rounds.",
+            )
+        storage.save(path, "ledger", {"versions": [*released, version]})
+
+    def log(self, event: str, **details: object) -> None:
+        """Append one line of JSON to the party's own log."""
+        self._create()
+        entry = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "event": event, **details}
+        handle = os.open(self.log_path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        try:
+            os.write(handle, f"{json.dumps(entry)}\n".encode())
+        finally:
+            os.close(handle)
+
+    def read_log(self, event: str, offset: int = 0) -> list[dict[str, Any]]:
+        """Return the entries of one kind from byte `offset` on, skipping any torn by a crash."""
+        entries = []
+        for line in self.log_path.read_bytes()[offset:].splitlines() if self.log_size else []:
+            try:
+                entries.append(json.loads(line))
+            except ValueError:
+                continue
+        return [entry for entry in entries if entry["event"] == event]
+
+    @property
+    def log_size(self) -> int:
+        """How many bytes the log holds."""
+        return self.log_path.stat().st_size if self.log_path.exists() else 0
+
+    def _create(self) -> None:
+        if not self.folder.is_dir():
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)

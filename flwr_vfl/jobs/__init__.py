@@ -1,0 +1,1 @@
+"""Turn a validated job description into apps, and run them."""

@@ -1,0 +1,101 @@
+"""Read files as a training would, and report what was found."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from flwr_vfl.clients.config import load_party
+from flwr_vfl.clients.settings import PartySettings
+from flwr_vfl.data.ids import explain_mismatch
+from flwr_vfl.data.labels import Labels, read_labels
+from flwr_vfl.data.options import ReadOptions
+from flwr_vfl.data.preprocessing import NoFeaturesError, Preprocessor
+from flwr_vfl.data.reading import read_table
+from flwr_vfl.data.table import Table
+from flwr_vfl.errors import InputError
+from flwr_vfl.jobs.job import Job
+from flwr_vfl.settings import read_toml
+from flwr_vfl.strategies.opening import few_rows_note
+
+_CLASSES_SHOWN = 10
+
+
+@dataclass
+class Finding:
+    """What one file holds. `columns` has each column's name, kind and note."""
+
+    headline: str
+    columns: list[tuple[str, str, str]]
+    notes: list[str]
+
+
+def is_party_file(path: Path) -> bool:
+    """Whether `path` is a deployed party's config rather than a job."""
+    return "store" in read_toml(path) and "labels" not in read_toml(path)
+
+
+def check_files(files: Iterable[Path], keys: Mapping[str, Any]) -> Iterator[Finding]:
+    """Yield what a party would read from each file, with these settings."""
+    settings = PartySettings.parse(keys, "the command line")
+    for file in files:
+        yield _describe(read_table(file, settings), settings)
+
+
+def check_party_file(path: Path) -> Iterator[Finding]:
+    """Yield what a deployed party would read from each of its data sets."""
+    node = load_party(path)
+    for name in node.party.datasets:
+        yield _describe(node.dataset(name).table, node.party)
+
+
+def check_job(job: Job) -> Iterator[Finding]:
+    """Yield what the label holder and each party would read, and how their ids match."""
+    labels = read_labels(job.labels, job)
+    yield _describe_labels(labels, job)
+    for name in job.names:
+        party = job.parties[name]
+        if job.dataset not in party.datasets:
+            raise InputError(f"The party '{name}' lists no data set '{job.dataset}'. Add it.")
+        table = read_table(party.datasets[job.dataset], party, name=f"the data of '{name}'")
+        matched = np.flatnonzero(pd.Index(table.ids).isin(labels.ids))
+        why = explain_mismatch(labels.ids, table.ids)
+        if not len(matched):
+            advice = why or "Check that both use the same id column."
+            raise InputError(f"{table.name} has no id in common with {labels.name}. {advice}")
+        finding = _describe(table.take(matched), party)
+        dropped = len(table) - len(matched)
+        finding.headline = f"{name}: {finding.headline}; matched, and {dropped:,} more dropped"
+        finding.notes += filter(None, [why, few_rows_note(name, len(matched), len(labels.ids))])
+        yield finding
+
+
+def _describe(table: Table, options: ReadOptions) -> Finding:
+    preprocessor = Preprocessor.fit(table, np.arange(len(table)), options)
+    preprocessor.transform(table)
+    shape = " x ".join(map(str, preprocessor.shape))
+    headline = f"{table.name}: {shape} inputs from each of {len(table):,} rows"
+    notes = list(dict.fromkeys([*table.notes, *preprocessor.notes]))
+    return Finding(headline, preprocessor.describe(), notes)
+
+
+def _describe_labels(labels: Labels, options: ReadOptions) -> Finding:
+    target = labels.target
+    columns = [(name, f"{target.kind} target", "") for name in target.columns]
+    if target.classes:
+        counts = zip(target.classes, np.bincount(labels.values), strict=True)
+        listed = [f"{name} ({count:,})" for name, count in counts]
+        note = ", ".join(listed[:_CLASSES_SHOWN] + ["..."] * (len(listed) > _CLASSES_SHOWN))
+        note += f"; positive: {target.classes[1]}" if target.kind == "binary" else ""
+        columns = [(*columns[0][:2], note)]
+    finding = Finding(f"{labels.name}: {len(labels.ids):,} labelled rows", columns, labels.notes)
+    if labels.features is not None:
+        try:
+            own = _describe(labels.features, options)
+        except NoFeaturesError:
+            own = Finding("", [], ["None of its other columns is a usable feature."])
+        finding.columns, finding.notes = columns + own.columns, labels.notes + own.notes
+    return finding

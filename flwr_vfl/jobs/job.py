@@ -1,0 +1,140 @@
+"""A whole simulated job: the label holder's settings, every party's, and where to run."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from flwr.app import Context
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from flwr_vfl import storage
+from flwr_vfl.clients.settings import Party, PartySettings
+from flwr_vfl.errors import InputError
+from flwr_vfl.jobs.digits import digits_job
+from flwr_vfl.protocol.messages import Matching
+from flwr_vfl.randomness import derive_key
+from flwr_vfl.runtimes.ray_cluster import RayOptions
+from flwr_vfl.settings import merged, read_toml
+from flwr_vfl.strategies.settings import DEFAULT_ROUNDS, StrategySettings, checked_parties
+from flwr_vfl.strategies.vertical import VerticalStrategy
+
+# What the label holder sets for itself also holds for the parties it simulates, unless they differ.
+_INHERITED = ("id", "normalize_ids", "device", "precision")
+
+
+class Job(StrategySettings, RayOptions):
+    """The keys of a job file, which are also the arguments of `flwr_vfl.train`.
+
+    ``docs/settings.md`` describes each. `party` holds defaults for all of `parties`.
+    """
+
+    labels: Any
+    party: PartySettings = PartySettings()
+    parties: dict[str, Party]
+    out: Path
+    runtime: Literal["local", "ray"] = "local"
+    seed: int | None = None
+    rounds: PositiveInt = DEFAULT_ROUNDS
+    timeout: PositiveFloat = 3600
+    matching: Matching = "plain"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spread_defaults(cls, values: Any) -> Any:
+        values = _given(values)
+        if not isinstance(values, dict) or not isinstance(values.get("parties"), Mapping):
+            return values
+        defaults = {key: values[key] for key in _INHERITED if key in values}
+        if isinstance(common := _given(values.get("party", {})), dict):
+            defaults |= common
+        parties = {name: defaults | as_party_keys(p) for name, p in values["parties"].items()}
+        return values | {"parties": parties}
+
+    @classmethod
+    def load(cls, path: str | Path, **overrides: Any) -> Self:
+        """Read a job file. Relative paths in it are relative to the file."""
+        path = Path(path).expanduser()
+        values = _given(read_toml(path))
+
+        def anchor(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return {name: anchor(file) for name, file in value.items()}
+            return path.parent / Path(value).expanduser() if isinstance(value, str) else value
+
+        values |= {key: anchor(values[key]) for key in ("labels", "out") if key in values}
+        if isinstance(values.get("parties"), Mapping):
+            entries = {name: as_party_keys(party) for name, party in values["parties"].items()}
+            values["parties"] = {
+                name: keys | {key: anchor(keys[key]) for key in ("data",) if key in keys}
+                for name, keys in entries.items()
+            }
+        return cls.parse(merged(values, _given(overrides)), str(path))
+
+    @classmethod
+    def from_context(cls, context: Context, nodes: int) -> Self:
+        """Return the job of a simulated ``flwr run`` on `nodes` nodes.
+
+        The run config's ``job`` names a job file; without one the job is scikit-learn's digits,
+        cut into one part per node. Its other keys that are not empty override the job's.
+        """
+        overrides = _given({k: v for k, v in context.run_config.items() if v != ""})
+        if path := overrides.pop("job", None):
+            job = cls.load(path, **overrides)
+        else:
+            home = Path(os.environ.get("FLWR_HOME", "~/.flwr")).expanduser()
+            values = digits_job(nodes) | {"out": home / "vfl" / str(context.run_id)}
+            job = cls.parse(values | overrides, "the run config")
+        if nodes < len(job.parties):
+            raise InputError(
+                f"The job has {len(job.parties)} parties and the simulation {nodes} nodes. Add "
+                f'--federation-config "num-supernodes={len(job.parties)}".'
+            )
+        return job
+
+    @property
+    def names(self) -> list[str]:
+        """The parties' names, in the order of the simulation's partitions."""
+        return checked_parties(list(self.parties), self)
+
+    def secret_of(self, *side: str) -> bytes | None:
+        """Return the secret that `seed` gives one side. Without a seed, each draws its own."""
+        return None if self.seed is None else derive_key(str(self.seed).encode(), *side)
+
+    def strategy(self) -> VerticalStrategy:
+        """Return the label holder's strategy, whose store is ``out/server``."""
+        store, secret = self.out / "server", self.secret_of("server")
+        if secret is not None and storage.keep_secret(store, secret) != secret:
+            raise InputError(
+                f"{self.out} holds a training with another seed. Use that seed to resume it, or "
+                "choose another folder."
+            )
+        settings = {name: getattr(self, name) for name in StrategySettings.model_fields}
+        return VerticalStrategy(labels=self.labels, parties=self.names, store=store, **settings)
+
+    def description(self) -> dict[str, Any]:
+        """Return the job as JSON, with null for data that was passed in memory."""
+
+        def locate(source: Any) -> str | None:
+            return str(Path(source).resolve()) if isinstance(source, str | os.PathLike) else None
+
+        parties = {
+            name: party.stored() | {"data": locate(party.datasets.get(self.dataset))}
+            for name, party in self.parties.items()
+        }
+        rest = self.model_dump(mode="json", exclude={"labels", "party", "parties", "out"})
+        return rest | {"labels": locate(self.labels), "parties": parties}
+
+
+def as_party_keys(party: Any) -> dict[str, Any]:
+    """Return the keys that were given for a party: as a `Party`, a table of keys, or bare data."""
+    keys = _given(party)
+    return keys if isinstance(keys, dict) else {"data": party}
+
+
+def _given(values: Any) -> Any:
+    if isinstance(values, PartySettings):
+        return {name: getattr(values, name) for name in values.model_fields_set}
+    if isinstance(values, Mapping):
+        return {str(key).replace("-", "_"): value for key, value in values.items()}
+    return values

@@ -1,0 +1,105 @@
+"""Predict from a simulated job's folder, with its parties in this process."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from flwr_vfl.clients.model import Record
+from flwr_vfl.clients.node import PartyNode
+from flwr_vfl.clients.settings import Party
+from flwr_vfl.data.reading import read_table
+from flwr_vfl.data.table import Table
+from flwr_vfl.errors import InputError
+from flwr_vfl.jobs.job import as_party_keys
+from flwr_vfl.jobs.simulation import local_grid, own_logs, party_store
+from flwr_vfl.settings import suggest
+from flwr_vfl.strategies import logger
+from flwr_vfl.strategies.model import ServerModel
+from flwr_vfl.strategies.prediction import load_model, score_rows
+from flwr_vfl.strategies.settings import OWN_FEATURES, PredictionSettings
+
+
+def predict(
+    folder: str | Path, parties: Mapping[str, object], *, rows: object = None, **settings: Any
+) -> pd.DataFrame:
+    """Return one prediction per row, from the model that `train` wrote into `folder`.
+
+    The columns are ``id``, ``prediction``, ``probability``, ``missing``, ``suspects``, and with
+    ``certify=True``, ``certified``. Class labels are text, as the labels spelt them.
+
+    Parameters
+    ----------
+    parties : mapping
+        By name, each party's new data, or a `Party` with settings that differ from its stored
+        ones. A party that is left out, or lacks a row, is named under ``missing``.
+    rows : optional
+        A path, DataFrame or array with the ids to score and the label holder's own features.
+        By default, every id that any of `parties` has.
+    **settings
+        The prediction keys in ``docs/settings.md``, such as ``certify`` and ``threshold``.
+    """
+    folder = Path(folder).expanduser()
+    defaults = {"matching": "plain", "continue_without": False, "model": model_name(folder)}
+    options = PredictionSettings.parse(defaults | settings, "predict()")
+    model = load_model(folder / "server", options)
+    if not parties:
+        raise InputError("There is no party to predict from. Give at least one.")
+    common = {key: settings[key] for key in ("id", "device") if key in settings}
+    nodes = [
+        stored_party(folder, model, name, common | as_party_keys(party))
+        for name, party in parties.items()
+    ]
+    if rows is None:
+        table = _every_id(nodes, model.settings.dataset)
+    else:
+        table = read_table(rows, model.settings, name="the rows to score")
+    if OWN_FEATURES in model.manifest.parties and not table.has_features:
+        logger.warning("The label holder's own features are missing. Give them with --rows.")
+    with own_logs({node.name: node.store for node in nodes}) as notes:
+        frame = score_rows(local_grid(nodes), model, table, options, parties)
+    for note in notes:
+        logger.warning("%s", note)
+    return frame
+
+
+def model_name(folder: Path) -> str:
+    """Return the name of the one model in a simulated job's folder."""
+    for manifest in sorted(folder.glob("server/models/*/manifest.json")):
+        return manifest.parent.name
+    raise InputError(f"{folder} holds no trained model. Give the folder that train wrote.")
+
+
+def stored_party(folder: Path, model: ServerModel, name: str, keys: Mapping[str, Any]) -> PartyNode:
+    """Return a party of a finished job, with its stored settings under the given `keys`."""
+    manifest, dataset = model.manifest, model.settings.dataset
+    if name not in manifest.weights:
+        raise InputError(
+            f"The model in {folder} has no party '{name}'. {suggest(name, list(manifest.weights))} "
+            "Name a file's party as in --party NAME=FILE."
+        )
+    store = party_store(folder, name)
+    if not store.model_folder(manifest.model).is_dir():
+        raise InputError(
+            f"{store.folder} does not hold the party '{name}' of this model. Restore it from the "
+            "same training, or leave the party out."
+        )
+    record, _ = Record.load(store.model_folder(manifest.model))
+    party = Party.parse(record.settings | dict(keys), f"the party '{name}'")
+    data = party.datasets.get(dataset) if isinstance(party.data, Mapping) else party.data
+    if data is None:
+        raise InputError(f"The party '{name}' has no data set '{dataset}'. Give its data.")
+    party = party.model_copy(update={"data": {dataset: data}})
+    return PartyNode(name, party, store, resident=True)
+
+
+def _every_id(nodes: list[PartyNode], dataset: str) -> Table:
+    written: dict[str, str] = {}
+    for node in nodes:
+        table = node.dataset(dataset).table
+        for id_, spelling in zip(table.ids, table.written_ids, strict=True):
+            written.setdefault(id_, spelling)
+    ids, spellings = (np.array(list(part), dtype=object) for part in (written, written.values()))
+    return Table("the parties' ids", ids, spellings, np.arange(len(ids)))

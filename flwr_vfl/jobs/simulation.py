@@ -1,0 +1,78 @@
+"""Simulated parties: their ClientApp, and their own logs as the source of detailed errors."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from flwr.app import Context
+from flwr.clientapp import ClientApp
+
+from flwr_vfl.clients.app import add_handlers
+from flwr_vfl.clients.node import PartyNode
+from flwr_vfl.clients.store import Store
+from flwr_vfl.errors import InputError, PartyError
+from flwr_vfl.jobs.job import Job
+from flwr_vfl.runtimes.local import LocalGrid
+
+
+def party_store(out: Path, name: str, secret: bytes | None = None) -> Store:
+    """Return the store of a simulated party."""
+    return Store(out / "parties" / name, secret)
+
+
+def party_node(job: Job, name: str, *, resident: bool = False) -> PartyNode:
+    """Return one of the job's parties."""
+    store = party_store(job.out, name, job.secret_of("party", name))
+    return PartyNode(name, job.parties[name], store, resident=resident)
+
+
+def simulated_party_app(job_of: Callable[[Context, int], Job]) -> ClientApp:
+    """Return a ClientApp on which partition ``i`` is a job's ``i``-th party by name.
+
+    For simulations only, whose nodes have no config of their own. Deploy `party_app` instead.
+
+    Parameters
+    ----------
+    job_of : callable
+        Given a node's context and the number of nodes, returns the job; see `Job.from_context`.
+    """
+
+    def resolve(context: Context) -> PartyNode:
+        job = job_of(context, int(context.node_config["num-partitions"]))
+        partition = int(context.node_config["partition-id"])
+        if partition >= len(job.names):
+            raise InputError(f"The job has no party for node {partition}, which stays idle.")
+        return party_node(job, job.names[partition])
+
+    return add_handlers(ClientApp(), resolve)
+
+
+def local_grid(nodes: Sequence[PartyNode]) -> LocalGrid:
+    """Return a grid in this process with these parties on it."""
+    app = add_handlers(ClientApp(), lambda context: nodes[int(context.node_config["partition-id"])])
+    return LocalGrid(app, len(nodes))
+
+
+@contextmanager
+def own_logs(stores: Mapping[str, Store]) -> Iterator[list[str]]:
+    """Read what the parties logged meanwhile. No message carries it, but one user owns all sides.
+
+    A refusal is raised again with the party's own detail. On success, the list that was yielded
+    gets the parties' notes.
+    """
+    offsets = {name: store.log_size for name, store in stores.items()}
+    notes: list[str] = []
+    try:
+        yield notes
+    except PartyError as error:
+        party = error.party
+        refusals = stores[party].read_log("refusal", offsets[party]) if party in stores else []
+        if refusals and refusals[-1]["code"] == error.code:
+            detail = refusals[-1]["detail"].strip()
+            if detail.startswith("Traceback"):
+                detail = f"it failed with {detail.splitlines()[-1]}"
+            raise PartyError(f"Party '{party}': {detail}", party, error.code) from None
+        raise
+    for name, store in stores.items():
+        notes += [f"{name}: {entry['text']}" for entry in store.read_log("note", offsets[name])]
+        store.forget_matches()

@@ -1,0 +1,131 @@
+"""Train a job on this machine, or on Ray."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from flwr.serverapp import Grid
+
+from flwr_vfl import storage
+from flwr_vfl.data.ids import explain_mismatch
+from flwr_vfl.data.labels import read_labels
+from flwr_vfl.data.reading import read_table
+from flwr_vfl.errors import InputError, PartyError
+from flwr_vfl.jobs.job import Job
+from flwr_vfl.jobs.simulation import (
+    local_grid,
+    own_logs,
+    party_node,
+    party_store,
+    simulated_party_app,
+)
+from flwr_vfl.runtimes.ray_cluster import run_on_ray
+from flwr_vfl.strategies.model import model_folder
+from flwr_vfl.strategies.opening import NO_MATCH
+
+_WORTH_EXPLAINING = 0.01
+
+
+def train(
+    *, labels: object, target: Any, parties: Mapping[str, object], out: str | Path, **settings: Any
+) -> dict[str, Any]:
+    """Train a model with every side simulated, and return its metrics.
+
+    Parameters
+    ----------
+    labels
+        A path, DataFrame or array with the ids, the target and any features of the label holder.
+    target : str or sequence of str
+        The column to predict, or several for a regression.
+    parties : mapping
+        By name, each party's data, or a `Party` with its data and its own settings.
+    out : path
+        The folder for the model. An unfinished training in it is resumed.
+    **settings
+        Any other key of a job, as in ``docs/settings.md``.
+
+    Raises
+    ------
+    VflError
+        With the cause and the fix, if a file or a setting cannot be used.
+    """
+    given = {"labels": labels, "target": target, "parties": parties, "out": out}
+    return run_job(Job.parse(given | settings, "train()"))
+
+
+def run_job(job: Job) -> dict[str, Any]:
+    """Train `job`, write ``metrics.json`` and ``job.json``, and return the metrics."""
+    job = job.model_copy(update={"out": job.out.expanduser().absolute()})
+    stores = {name: party_store(job.out, name) for name in job.names}
+    with _output_folder(job), own_logs(stores) as notes:
+        strategy = job.strategy()
+
+        def main(grid: Grid) -> None:
+            strategy.start(grid, num_rounds=job.rounds, timeout=job.timeout)
+
+        try:
+            if job.runtime == "ray":
+                app = simulated_party_app(lambda context, nodes: job)
+                run_on_ray(main, app, len(stores), job, job.out)
+            else:
+                main(local_grid([party_node(job, name, resident=True) for name in stores]))
+        except PartyError as error:
+            if error.code == NO_MATCH:
+                raise _no_match(job, error) from None
+            raise
+    metrics = strategy.metrics
+    metrics["notes"] = [*notes, *_near_misses(job, metrics), *metrics["notes"]]
+    storage.save_json(job.out / "job.json", "job", job.description())
+    storage.save_json(job.out / "metrics.json", "metrics", metrics)
+    return metrics
+
+
+@contextmanager
+def _output_folder(job: Job) -> Iterator[None]:
+    """Refuse a folder with a model, and leave no trace of a run that has nothing to resume."""
+    out, folder = job.out, model_folder(job.out / "server", job.model)
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is a file. Choose a folder for the output.")
+    if (folder / "manifest.json").exists() or (out / "metrics.json").exists():
+        raise InputError(f"{out} already holds a model. Choose another folder, or remove this one.")
+    if (out / "job.json").exists():
+        raise InputError(f"{out} has a job.json, which would be replaced. Choose another folder.")
+    new = [
+        path for path in (out / "server", out / "parties", out, *out.parents) if not path.exists()
+    ]
+    try:
+        yield
+    except BaseException:
+        if not (folder / "checkpoint.safetensors").exists():
+            for path in new:
+                if path.parent == out:
+                    shutil.rmtree(path, ignore_errors=True)
+                elif path.is_dir() and not any(path.iterdir()):
+                    path.rmdir()
+        raise
+
+
+def _explain(job: Job, name: str) -> tuple[str, str | None]:
+    """Return the name of a party's file, and why its ids nearly match, if they do."""
+    party = job.parties[name]
+    table = read_table(party.datasets[job.dataset], party, name=f"the data of '{name}'")
+    return table.name, explain_mismatch(read_labels(job.labels, job).ids, table.ids)
+
+
+def _no_match(job: Job, error: PartyError) -> PartyError:
+    file, why = _explain(job, error.party)
+    message = f"{str(error).partition(' Check that')[0]} {why}" if why else str(error)
+    return PartyError(f"{file}: {message}", error.party, error.code)
+
+
+def _near_misses(job: Job, metrics: Mapping[str, Any]) -> list[str]:
+    labelled = metrics["rows"] + metrics["rows_held_by_nobody"]
+    notes = []
+    for name in job.names:
+        counts = metrics["parties"].get(name)
+        unmatched = min(counts["dropped"], labelled - counts["matched"]) if counts else 0
+        if unmatched >= _WORTH_EXPLAINING * labelled and (why := _explain(job, name)[1]):
+            notes.append(f"{name}: {why}")
+    return notes

@@ -1,0 +1,1 @@
+"""Bottoms, heads and how each is trained. Nothing here knows of Flower."""

@@ -1,0 +1,88 @@
+"""Train one bottom from the gradients of its embeddings, under either schedule."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from flwr_vfl.models.passes import (
+    batch_size_for,
+    draw_batches,
+    forward_frozen,
+    forward_training,
+    set_learning_rate,
+)
+from flwr_vfl.randomness import derive_generator, derive_seed, seeded
+
+_MIN_LOCAL_STEPS = 100
+_LONGEST_STEP = 2.0
+
+
+@dataclass
+class Learner:
+    """A bottom and its optimiser.
+
+    Every random draw depends on `key` and the weights' version alone, so repeating a step from
+    the same state gives the same result, in any process.
+
+    Attributes
+    ----------
+    penalty : callable, optional
+        Maps a batch's inputs and embeddings to a term that is added to the local loss.
+    """
+
+    module: nn.Module
+    optimizer: torch.optim.Optimizer
+    key: bytes
+    penalty: Callable[[Tensor, Tensor], Tensor] | None = None
+
+    def follow(self, inputs: Tensor, gradient: Tensor, version: int, rate: float) -> None:
+        """Take the epoch schedule's local steps towards ``h - std(h) * g / rms(g)``.
+
+        Parameters
+        ----------
+        inputs, gradient : Tensor
+            All training rows, and the loss's gradient ``[rows, width]`` for their embeddings.
+        rate : float
+            The share of the learning rate to start at. It falls to zero over the steps, so that
+            the embeddings sent next carry little of the last batches' noise.
+        """
+        size = gradient.double().square().mean().sqrt()
+        if size == 0:
+            return
+        embeddings = forward_frozen(self.module, inputs)
+        spread = embeddings.var(0, correction=0).mean().sqrt().clamp_min(1e-3)
+        steps = (gradient / size).to(embeddings.dtype)
+        # Once most rows are fitted, the few that are not would get steps of many deviations.
+        lengths = steps.square().mean(1, keepdim=True).sqrt()
+        targets = embeddings - spread * steps * (_LONGEST_STEP / lengths).clamp(max=1)
+        order = derive_generator(self.key, "order", version)
+        rows = len(inputs)
+        batches = draw_batches(rows, batch_size_for(rows), order, at_least=_MIN_LOCAL_STEPS)
+        with seeded(derive_seed(self.key, "dropout", version), inputs.device):
+            for done, batch in enumerate(batches):
+                set_learning_rate(self.optimizer, rate * (1 - done / len(batches)))
+                chosen = inputs[batch]
+                outputs = forward_training(self.module, chosen)
+                loss = nn.functional.mse_loss(outputs, targets[batch])
+                if self.penalty:
+                    # The regression loss grows with the spread, and the penalty must keep pace.
+                    loss = loss + spread**2 * self.penalty(chosen, outputs)
+                self.optimizer.zero_grad()
+                loss.backward()
+                self.optimizer.step()
+
+    def forward(self, inputs: Tensor, version: int) -> Tensor:
+        """Run the batch schedule's forward pass. The same version draws the same dropout."""
+        with seeded(derive_seed(self.key, "dropout", version), inputs.device):
+            return forward_training(self.module, inputs)
+
+    def backward(self, inputs: Tensor, outputs: Tensor, gradient: Tensor) -> None:
+        """Take one step of exact split learning through the `outputs` that `forward` gave."""
+        self.optimizer.zero_grad()
+        if self.penalty:
+            ((outputs * gradient).sum() + self.penalty(inputs, outputs)).backward()
+        else:
+            outputs.backward(gradient)
+        self.optimizer.step()

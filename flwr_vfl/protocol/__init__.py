@@ -1,0 +1,1 @@
+"""What crosses between the label holder and a party, and how each side checks it."""

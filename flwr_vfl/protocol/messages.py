@@ -1,0 +1,188 @@
+"""The requests a label holder may make of a party, and their replies.
+
+A training is ``Hello``, ``Match``, ``Start``, any number of ``Step``, then ``Finish``. A
+prediction is ``Hello``, ``Match``, ``Predict``. No request names a path, code or a party's setting.
+"""
+
+from typing import Annotated, ClassVar, Literal
+
+import torch
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from torch import Tensor
+
+from flwr_vfl.protocol.encoding import Encoding
+
+PROTOCOL_VERSION = 1
+MAX_WIDTH = 65_536
+# Names become folders, and are joined by "|" in the predictions file.
+NAME_PATTERN = r"^\w(?:[\w .+()&,@=-]{0,62}[\w+)-])?$"
+
+Schedule = Literal["epoch", "batch"]
+Matching = Literal["plain", "private"]
+
+
+def _of(dimensions: int, *dtypes: torch.dtype) -> AfterValidator:
+    def check(tensor: Tensor) -> Tensor:
+        if tensor.ndim != dimensions or tensor.dtype not in dtypes:
+            raise ValueError("an array has the wrong type or number of dimensions")
+        return tensor
+
+    return AfterValidator(check)
+
+
+Name = Annotated[str, Field(pattern=NAME_PATTERN)]
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{16,64}$")]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Rows = Annotated[Tensor, _of(1, torch.int32)]
+Points = Annotated[Tensor, _of(2, torch.uint8)]
+
+
+class Payload(BaseModel):
+    """The content of one message."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
+
+
+class Greeting(Payload):
+    """The name a node answers to."""
+
+    party: Name
+
+
+class Matches(Payload):
+    """Which of the queried ids a party holds, in the clear (`held`) or blinded.
+
+    Either way the label holder gets a *handle* for each shared id, by which it names that row.
+    """
+
+    rows: Count
+    held: Annotated[Tensor, _of(1, torch.bool)] | None = None
+    reblinded: Points | None = None
+    offered: Points | None = None
+
+
+class Embeddings(Payload):
+    """A party's release. The strategy checks shapes and values, and masks what is unusable.
+
+    Attributes
+    ----------
+    embeddings : Tensor
+        Of the training rows, of one batch, of every row (``Finish``) or of the rows to predict.
+    weights : str
+        A keyed digest of the final weights, which ties a head to the bottoms it was fitted on.
+    """
+
+    width: Annotated[int, Field(ge=1, le=MAX_WIDTH)]
+    embeddings: Tensor
+    validation: Tensor | None = None
+    weights: Digest | None = None
+
+
+class Request(Payload):
+    """A message from the label holder."""
+
+    message_type: ClassVar[str]
+    reply: ClassVar[type[Payload]] = Embeddings
+
+
+class Hello(Request):
+    """Ask a node which party it is. It goes to every node, so it carries nothing."""
+
+    message_type = "query.vfl_hello"
+    reply = Greeting
+
+
+class Match(Request):
+    """Match ids, given as JSON text (`ids`) or blinded, against one of the party's data sets."""
+
+    message_type = "query.vfl_match"
+    reply = Matches
+
+    token: Digest
+    purpose: Literal["train", "predict"]
+    dataset: Name
+    ids: Annotated[Tensor, _of(1, torch.uint8)] | None = None
+    blinded: Points | None = None
+
+
+class ModelRequest(Request):
+    """A request about one model. `manifest` is the digest of the job that trained it."""
+
+    party: Name
+    model: Digest
+    manifest: Digest
+
+
+class TrainingRequest(ModelRequest):
+    """A numbered request. Each resumption is a new `attempt`, and `number` counts within it."""
+
+    attempt: Count
+    number: Count
+
+
+class Start(TrainingRequest):
+    """Create version 0 of a bottom for the rows found by the match whose token is `model`.
+
+    Attributes
+    ----------
+    handles : Tensor
+        The training rows, then the validation rows, then the test rows.
+    proof : str
+        A digest of those rows' ids, which shows that the label holder knows them all.
+    batch : Tensor, optional
+        Under the batch schedule, positions among the training rows to embed first.
+    """
+
+    message_type = "train.vfl_start"
+
+    schedule: Schedule
+    encoding: Encoding
+    handles: Rows
+    proof: Digest
+    train_rows: Count
+    validation_rows: Count
+    batch: Rows | None = None
+
+
+class Step(TrainingRequest):
+    """Make version ``version + 1`` from `version` and the gradient of what it released.
+
+    Attributes
+    ----------
+    keep : tuple of int
+        Earlier versions that the label holder may return to: its best and its checkpoint.
+    ends_epoch : bool
+        Whether to send validation embeddings too, and to put the new version on disk.
+    rate : float
+        The share of its own learning rate that the party is asked to use.
+    """
+
+    message_type = "train.vfl_step"
+
+    version: Count
+    gradient: Annotated[Tensor, _of(2, torch.float32, torch.float64)]
+    keep: Annotated[tuple[Count, ...], Field(max_length=4)] = ()
+    ends_epoch: bool = True
+    rate: Annotated[float, Field(gt=0, le=1)] = 1.0
+    batch: Rows | None = None
+
+
+class Finish(TrainingRequest):
+    """Freeze the bottom at `version`, and embed every matched row with it."""
+
+    message_type = "evaluate.vfl_finish"
+
+    version: Count
+
+
+class Predict(ModelRequest):
+    """Embed rows found by the match `token` with a finished model."""
+
+    message_type = "evaluate.vfl_predict"
+
+    token: Digest
+    handles: Rows
+    proof: Digest
+
+
+REQUESTS: tuple[type[Request], ...] = (Hello, Match, Start, Step, Finish, Predict)

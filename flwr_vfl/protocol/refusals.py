@@ -1,0 +1,62 @@
+"""Why a party may refuse a request. Only the code crosses the wire, so no detail can leak."""
+
+from enum import IntEnum
+
+
+class Refusal(IntEnum):
+    """A party's error codes. They start at 100 to stay clear of Flower's own."""
+
+    FAILED = 100
+    MALFORMED = 101
+    PROTOCOL = 102
+    BAD_DATA = 103
+    UNKNOWN_DATASET = 104
+    DATA_CHANGED = 105
+    UNKNOWN_MODEL = 106
+    OTHER_MODEL = 107
+    FINISHED = 108
+    LATE = 109
+    LOST_STATE = 110
+    NOT_ALLOWED = 111
+    TOO_MANY_IDS = 112
+    RELEASE_LIMIT = 113
+    NEEDS_PRIVATE_MATCHING = 114
+    TOO_LARGE = 115
+
+    @property
+    def sentence(self) -> str:
+        """What to tell the label holder."""
+        return _SENTENCES[self]
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether the same request could succeed if it were sent again."""
+        return self in (Refusal.FAILED, Refusal.MALFORMED)
+
+
+_SENTENCES = {
+    Refusal.FAILED: "it failed while answering. Its own log has the detail.",
+    Refusal.MALFORMED: "the request reached it damaged or malformed.",
+    Refusal.PROTOCOL: "it speaks another protocol version. Run the same flwr_vfl on both sides.",
+    Refusal.BAD_DATA: "it cannot use its data, settings or store. Its own log has the detail.",
+    Refusal.UNKNOWN_DATASET: "it lists no data set of that name. Ask it which names it offers.",
+    Refusal.DATA_CHANGED: "its data changed during this run. Restore the file, or start anew.",
+    Refusal.UNKNOWN_MODEL: "its store does not hold this model. Point it at the one that trained it.",
+    Refusal.OTHER_MODEL: "its store is from another model. Point it at the one that trained this.",
+    Refusal.FINISHED: "the model is finished and takes no more gradients. Train a new one.",
+    Refusal.LATE: "it has already seen a later request. Stop any other run of this model.",
+    Refusal.LOST_STATE: "it no longer has the state this step builds on. Resume the training.",
+    Refusal.NOT_ALLOWED: "its settings do not allow this kind of run (see its 'allow').",
+    Refusal.TOO_MANY_IDS: "the run asks about more ids than it allows (see its 'max_ids').",
+    Refusal.RELEASE_LIMIT: "it has released all the versions it allows (see its 'max_versions').",
+    Refusal.NEEDS_PRIVATE_MATCHING: "it only matches ids privately. Set matching to 'private'.",
+    Refusal.TOO_LARGE: "the request is larger than it accepts (see its 'max_request_mb').",
+}
+
+
+class RefusedError(Exception):
+    """Raised inside a party to refuse a request. The text goes to the party's own log alone."""
+
+    def __init__(self, refusal: Refusal, detail: str = "") -> None:
+        super().__init__(detail or refusal.sentence)
+        self.refusal = refusal

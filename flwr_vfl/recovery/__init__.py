@@ -1,0 +1,1 @@
+"""Robust autoencoders, purifiers and certificates: tensors in, tensors out."""

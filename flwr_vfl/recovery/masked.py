@@ -1,0 +1,60 @@
+"""An autoencoder that is told which blocks to ignore, so one pass predicts them from the rest."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from flwr_vfl.recovery.autoencoder import expand_mask
+from flwr_vfl.recovery.descent import block_norms
+
+_BATCH = 256
+
+
+class MaskedAutoencoder(nn.Module):
+    """Four dense layers, the last linear and without bias as Theorems 3 and 4 require."""
+
+    def __init__(self, widths: Sequence[int]) -> None:
+        super().__init__()
+        self.widths = list(widths)
+        features = sum(widths)
+        hidden, latent = max(96, features), max(32, features // 4)
+        self.encoder = nn.Sequential(
+            nn.Linear(features + len(widths), hidden), nn.ReLU(), nn.Linear(hidden, latent)
+        )
+        self.decoder = nn.Sequential(
+            nn.Linear(latent, hidden), nn.ReLU(), nn.Linear(hidden, features, bias=False)
+        )
+
+    def forward(self, embeddings: Tensor, shown: Tensor) -> Tensor:
+        """Reconstruct all of ``[n, D]`` from the blocks where `shown` ``[n, M]`` is true."""
+        visible = embeddings * expand_mask(shown, self.widths)
+        inputs = torch.cat([visible, (~shown).to(embeddings)], dim=1)
+        reconstruction: Tensor = self.decoder(self.encoder(inputs))
+        return reconstruction
+
+    def fit(
+        self,
+        embeddings: Tensor,
+        mask: Tensor,
+        hide: Callable[[Tensor], Tensor],
+        generator: torch.Generator,
+        steps: int,
+        learning_rate: float,
+    ) -> None:
+        """Learn to predict the present blocks that `hide` takes out of a batch's mask.
+
+        The loss is Eq. 12's sum of unsquared block norms, so a poisoned block pulls no harder
+        than any other.
+        """
+        optimizer = torch.optim.Adam(self.parameters(), learning_rate, fused=True)
+        with torch.enable_grad():
+            for step in range(steps):
+                optimizer.param_groups[0]["lr"] = learning_rate * (1 - step / steps)
+                rows = torch.randint(len(embeddings), (_BATCH,), generator=generator)
+                batch, present = embeddings[rows], mask[rows]
+                shown = hide(present)
+                errors = block_norms(batch - self(batch, shown), self.widths)
+                optimizer.zero_grad()
+                (errors * (present & ~shown)).mean().backward()
+                optimizer.step()

@@ -1,0 +1,74 @@
+"""Put every party's block on one scale, and bound it there."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from flwr_vfl.recovery.autoencoder import expand_mask
+
+BOUND = 8.0
+_MOST_ROWS = 50_000
+
+
+class BlockScaler(nn.Module):
+    """Standardises embeddings ``[n, D]``. A block's statistics come from that block alone.
+
+    Whatever a party sends, in training or later, no bounded value exceeds `BOUND`.
+    """
+
+    centre: Tensor
+    spread: Tensor
+    radius: Tensor
+
+    def __init__(self, widths: Sequence[int]) -> None:
+        super().__init__()
+        self.widths = list(widths)
+        self.register_buffer("centre", torch.zeros(sum(widths)))
+        self.register_buffer("spread", torch.ones(sum(widths)))
+        self.register_buffer("radius", torch.ones(len(widths)))
+
+    def fit(self, embeddings: Tensor, mask: Tensor, strata: Tensor) -> None:
+        """Fit on rows of which a few may be arbitrary.
+
+        The radius covers the bulk of every stratum ``[n]``, because the rows of a rare class lie
+        far out, and they are the signal.
+        """
+        centres, spreads = (part.split(self.widths) for part in (self.centre, self.spread))
+        for party, block in enumerate(embeddings.split(self.widths, dim=1)):
+            rows = mask[:, party].nonzero()[:, 0]
+            if not len(rows):
+                continue
+            sample = rows[:: math.ceil(len(rows) / _MOST_ROWS)]
+            centres[party].copy_(block[sample].median(0).values)
+            offsets = block[rows] - centres[party]
+            radius = 2 * largest_quantile(offsets.norm(dim=1), strata[rows], 0.9).clamp_min(1e-6)
+            spread = _shorten(offsets, radius).square().mean(0).sqrt()
+            # A direction that hardly varied in training must not become a lever.
+            spreads[party].copy_(spread.clamp_min(0.1 * spread.square().mean().sqrt() + 1e-9))
+            self.radius[party] = radius
+
+    def standardise(self, embeddings: Tensor, mask: Tensor) -> Tensor:
+        """Return standardised embeddings without any bound, and zeros for absent blocks."""
+        return (embeddings - self.centre) / self.spread * expand_mask(mask, self.widths)
+
+    def forward(self, embeddings: Tensor, mask: Tensor) -> Tensor:
+        """Return standardised, bounded embeddings, and zeros for absent blocks."""
+        blocks = (embeddings - self.centre).split(self.widths, dim=1)
+        short = torch.cat([_shorten(b, r) for b, r in zip(blocks, self.radius, strict=True)], 1)
+        return (short / self.spread).clamp(-BOUND, BOUND) * expand_mask(mask, self.widths)
+
+
+def largest_quantile(values: Tensor, strata: Tensor, level: float) -> Tensor:
+    """Return the largest `level` quantile of `values` that any stratum has."""
+    return torch.stack([quantile(values[strata == s], level) for s in strata.unique()]).max()
+
+
+def quantile(values: Tensor, level: float) -> Tensor:
+    """Return the smallest value that a new draw stays below with probability `level`."""
+    return values.kthvalue(min(len(values), math.ceil(level * (len(values) + 1)))).values
+
+
+def _shorten(rows: Tensor, radius: Tensor) -> Tensor:
+    return rows * (radius / rows.norm(dim=1, keepdim=True).clamp_min(radius))

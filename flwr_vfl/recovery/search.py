@@ -1,0 +1,187 @@
+"""RVFR's Stages 2 and 3 by search: Eq. 13 itself, in place of its relaxation Eq. 14.
+
+Eq. 13 asks for the fewest blocks that, taken out, leave the rest on the learned subspace. A block
+counts as off it when the other blocks predict it worse than they do on clean rows.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from flwr_vfl.recovery.autoencoder import expand_mask
+from flwr_vfl.recovery.masked import MaskedAutoencoder
+from flwr_vfl.recovery.scaling import largest_quantile, quantile
+
+_MOST_ROWS = 30_000
+_MOST_SETS = 32
+_MOST_PASSES = 8
+_CHUNK = 8192
+_ENOUGH_FOR_A_STRATUM = 20
+
+
+class SearchPurifier(nn.Module):
+    """Finds the blocks that are off, and fills them in from the others.
+
+    Methods take the embeddings twice, both ``[n, D]`` and standardised. `bounded` is what the
+    autoencoder sees. `exact` is what its predictions are compared with, so size is evidence.
+
+    Parameters
+    ----------
+    suspect : sequence of bool
+        Which parties may be dropped at all.
+    liars : int
+        The most blocks to drop from a row.
+    """
+
+    whitening: Tensor
+    thresholds: Tensor
+
+    def __init__(self, widths: Sequence[int], suspect: Sequence[bool], liars: int) -> None:
+        super().__init__()
+        self.widths, self.liars = list(widths), liars
+        self.candidates = [party for party, may_lie in enumerate(suspect) if may_lie]
+        self.autoencoder = MaskedAutoencoder(widths)
+        self.register_buffer("whitening", torch.eye(sum(widths)))
+        self.register_buffer("thresholds", torch.full((len(widths),), torch.inf))
+
+    @torch.no_grad()
+    def fit(
+        self,
+        bounded: Tensor,
+        exact: Tensor,
+        mask: Tensor,
+        *,
+        held_out: Tensor,
+        strata: Tensor,
+        false_alarms: float,
+        generator: torch.Generator,
+    ) -> None:
+        """Alternate, as for Eq. 9, between fitting the subspace and setting outliers aside.
+
+        Parameters
+        ----------
+        held_out : Tensor
+            ``[n]``, true for the rows that calibrate the thresholds and are not fitted.
+        strata : Tensor
+            ``[n]``. No stratum is mostly taken for outliers, however rare it is.
+        false_alarms : float
+            The share of clean rows on which some party may be named.
+        """
+        rows = _sample(~held_out, strata, generator)
+        calibration = _sample(held_out, strata, generator) if held_out.any() else rows
+        fitted, clean = bounded[rows], mask[rows]
+        both = torch.cat([calibration, rows])
+        steps = min(400, max(100, len(rows) // 20))
+
+        def hide(present: Tensor) -> Tensor:
+            draws = torch.rand(present.shape, generator=generator).to(present.device)
+            return present & (draws > min(0.4, 1.5 / len(self.widths)))
+
+        for learning_rate in (6e-3, 3e-3):
+            self.autoencoder.fit(fitted, clean, hide, generator, steps, learning_rate)
+            self._whiten(self._left_out(fitted, exact[rows], mask[rows]), clean)
+            scores = self._scores(bounded[both], exact[both], mask[both])
+            self._calibrate(scores, mask[both], strata[both], len(calibration), false_alarms)
+            clean = mask[rows] & (scores[len(calibration) :] <= self.thresholds)
+
+    @torch.no_grad()
+    def find(self, bounded: Tensor, exact: Tensor, mask: Tensor) -> Tensor:
+        """Return ``[n, M]``, true for the blocks to drop."""
+        chunks = zip(*(part.split(_CHUNK) for part in (bounded, exact, mask)), strict=True)
+        return torch.cat([self._find(*chunk) for chunk in chunks])
+
+    def fill(self, bounded: Tensor, kept: Tensor) -> Tensor:
+        """Return `bounded` with every block that is not `kept` predicted from those that are."""
+        rows = (~kept.all(1)).nonzero()[:, 0]
+        filled = bounded.clone()
+        for part in rows.split(_CHUNK):
+            guess = self.autoencoder(bounded[part], kept[part])
+            filled[part] = torch.where(expand_mask(kept[part], self.widths), bounded[part], guess)
+        return filled
+
+    def evidence(self, bounded: Tensor, exact: Tensor, mask: Tensor) -> Tensor:
+        """Return ``[n, M]``: how badly the others predict each block. Above 1 is an alarm."""
+        return self._scores(bounded, exact, mask) / self.thresholds
+
+    def _find(self, bounded: Tensor, exact: Tensor, mask: Tensor) -> Tensor:
+        evidence = self.evidence(bounded, exact, mask)
+        dropped = torch.zeros_like(mask)
+        rows = (evidence > 1).any(1).nonzero()[:, 0]
+        if len(rows) and self.liars:
+            sets = sum(math.comb(len(self.candidates), k + 1) for k in range(self.liars))
+            few = sets <= _MOST_SETS and len(self.widths) <= _MOST_PASSES
+            search = self._try_all_sets if few else self._drop_greedily
+            dropped[rows] = search(bounded[rows], exact[rows], mask[rows])
+        return dropped
+
+    def _try_all_sets(self, bounded: Tensor, exact: Tensor, mask: Tensor) -> Tensor:
+        """Return the smallest set that clears the rest, or else the one that comes nearest."""
+        best, lowest = torch.zeros_like(mask), bounded.new_full((len(mask),), torch.inf)
+        for size in range(1, self.liars + 1):
+            for parties in itertools.combinations(self.candidates, size):
+                dropped = torch.zeros_like(mask)
+                dropped[:, parties] = True
+                misfit = self.evidence(bounded, exact, mask & ~dropped).amax(1)
+                cost = torch.where(misfit <= 1, size + misfit / 2, self.liars + misfit)
+                better = (cost < lowest) & (mask | ~dropped).all(1)
+                best[better], lowest[better] = dropped[better], cost[better]
+        return best
+
+    def _drop_greedily(self, bounded: Tensor, exact: Tensor, mask: Tensor) -> Tensor:
+        dropped = torch.zeros_like(mask)
+        for _ in range(self.liars):
+            worst, party = self.evidence(bounded, exact, mask & ~dropped).max(1)
+            dropped[(worst > 1).nonzero()[:, 0], party[worst > 1]] = True
+        return dropped
+
+    def _left_out(self, bounded: Tensor, exact: Tensor, mask: Tensor) -> Tensor:
+        """Return each block minus its prediction from the others, ``[n, D]``.
+
+        With many parties, several are left out in one pass, so the cost stays linear.
+        """
+        passes = min(len(self.widths), _MOST_PASSES)
+        turns = torch.arange(len(self.widths), device=mask.device) % passes
+        guess = torch.zeros_like(bounded)
+        for turn in range(passes):
+            columns = expand_mask((turns == turn)[None], self.widths)
+            guess = torch.where(columns, self.autoencoder(bounded, mask & (turns != turn)), guess)
+        return exact - guess
+
+    def _scores(self, bounded: Tensor, exact: Tensor, mask: Tensor) -> Tensor:
+        residual = self._left_out(bounded, exact, mask) @ self.whitening
+        return torch.stack([b.norm(dim=1) for b in residual.split(self.widths, 1)], 1) * mask
+
+    def _whiten(self, residual: Tensor, mask: Tensor) -> None:
+        # Honest embeddings are thin in most directions, and a forged one seldom is.
+        matrices = []
+        for party, block in enumerate(residual.split(self.widths, 1)):
+            rows = block[mask[:, party]].double()
+            if len(rows):
+                rows = rows[rows.norm(dim=1) <= quantile(rows.norm(dim=1), 0.97)]
+            variances, axes = torch.linalg.eigh(rows.T @ rows / max(1, len(rows)))
+            matrices.append(axes / (variances + 0.01 * variances.mean() + 1e-9).sqrt())
+        self.whitening.copy_(torch.block_diag(*matrices))
+
+    def _calibrate(
+        self, scores: Tensor, mask: Tensor, strata: Tensor, held_out: int, false_alarms: float
+    ) -> None:
+        fresh = torch.arange(len(scores), device=scores.device) < held_out
+        # A stratum with too few held-out rows is judged on its training rows as well.
+        few = torch.bincount(strata[fresh], minlength=int(strata.max()) + 1) < _ENOUGH_FOR_A_STRATUM
+        for party in self.candidates:
+            own, judged = mask[:, party] & fresh, mask[:, party] & (fresh | few[strata])
+            if own.any():
+                overall = quantile(scores[own, party], 1 - false_alarms / len(self.candidates))
+                by_stratum = largest_quantile(scores[judged, party], strata[judged], 0.9)
+                self.thresholds[party] = torch.maximum(overall, by_stratum).clamp_min(1e-6)
+
+
+def _sample(chosen: Tensor, strata: Tensor, generator: torch.Generator) -> Tensor:
+    """Return a bounded random sample of the `chosen` rows that keeps rare strata whole."""
+    rows = chosen.nonzero()[:, 0]
+    rare = torch.bincount(strata[rows])[strata[rows]] <= 200
+    draws = torch.rand(len(rows), generator=generator).to(rows.device)
+    return rows[rare | (draws * len(rows) < _MOST_ROWS)]

@@ -1,0 +1,1 @@
+"""Where simulated parties run: in this process, or on Flower's Ray simulation."""

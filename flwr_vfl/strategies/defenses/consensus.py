@@ -1,0 +1,169 @@
+"""Overrule the final head where the parties that could all be honest agree against it."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from flwr_vfl.models.heads import draw_seed, fit_head, mlp_head
+from flwr_vfl.randomness import derive_generator, seeded
+from flwr_vfl.recovery.autoencoder import expand_mask
+from flwr_vfl.recovery.consensus import ABSTAIN, Panels
+from flwr_vfl.recovery.scaling import quantile
+from flwr_vfl.strategies.defenses.fitted import FittedHook
+from flwr_vfl.strategies.hooks import Blocks, HookContext, join
+
+_MOST_ROWS = 100_000
+_TOLERATED_COST = 0.01
+_TOLERATED_MISTAKES = 0.025
+_COVERAGE = 0.99
+
+
+class _PanelHeads(nn.Module):
+    enforced: Tensor
+    slack: Tensor
+
+    def __init__(self, panels: Panels, widths: Sequence[int], outputs: int) -> None:
+        super().__init__()
+        self.columns = expand_mask(panels.members, widths)
+        self.heads = nn.ModuleList(mlp_head(int(own.sum()), outputs) for own in self.columns)
+        self.register_buffer("enforced", torch.zeros(len(panels.accused), dtype=torch.bool))
+        self.register_buffer("slack", torch.zeros(len(panels.accused), outputs))
+
+
+class Consensus(FittedHook):
+    """Bound the liars' influence by a rule that nothing they send in training can loosen.
+
+    `flwr_vfl.recovery.consensus` has the rule and its proof. A class that holds under some
+    hypothesis is the prediction, and otherwise the head decides. A value is kept within the range
+    that each hypothesis's panels give, widened until it covers 99% of the validation targets.
+
+    Parameters
+    ----------
+    overrule : str
+        Where one party carries the signal, the others agree on the majority class, and overruling
+        it ruins the model. So ``"auto"`` enforces only hypotheses that are right on the validation
+        rows. Certified predictions enforce all.
+    """
+
+    def __init__(
+        self, liars: int = 1, overrule: Literal["auto", "always", "never"] = "auto"
+    ) -> None:
+        super().__init__()
+        self.liars, self.overrule = liars, overrule
+
+    def build(self, widths: Sequence[int], suspect: Sequence[bool], outputs: int) -> nn.Module:
+        """Create a head per panel."""
+        self.panels = Panels(suspect, self.liars)
+        self._own = _PanelHeads(self.panels, widths, outputs)
+        return self._own
+
+    def fit(self, embeddings: Blocks, context: HookContext) -> None:
+        """Fit each panel's head on what its own members sent, and on nothing else."""
+        joined, _ = self.begin_fit(context.received, context)
+        mask, targets = context.received_mask, context.targets
+        assert targets is not None
+        features, key = self.scaler(joined, mask), draw_seed(context.generator).to_bytes(4)
+        for index, members in enumerate(self.panels.members):
+            generator = derive_generator(key, index)
+            held, columns = mask[:, members].any(1), self._own.columns[index]
+            parts = []
+            for part in (~context.is_validation, context.is_validation):
+                rows = (held & part).nonzero()[:, 0]
+                rows = rows[torch.randperm(len(rows), generator=generator)[:_MOST_ROWS]]
+                parts.append((features[rows][:, columns], targets[rows]))
+            with seeded(draw_seed(generator)):
+                head = mlp_head(int(columns.sum()), context.task.outputs).to(features)
+            fit_head(head, context.task, parts[0], parts[1], generator, checks=8)
+            self._own.heads[index] = head.requires_grad_(False)
+
+    def panel_scores(self, embeddings: Blocks, mask: Tensor) -> Tensor:
+        """Return every panel's scores, ``[rows, panels, outputs]``."""
+        joined = join(embeddings)
+        self.place(joined)
+        features = self.scaler(joined, mask)
+        pairs = zip(self._own.heads, self._own.columns, strict=True)
+        return torch.stack([head(features[:, columns]) for head, columns in pairs], dim=1)
+
+    def after_head(self, scores: Tensor, context: HookContext) -> Tensor:
+        """Return the head's scores, or the panels' where they overrule it."""
+        if not len(self.panels):
+            if context.certify and not context.task.is_regression:
+                context.certified = torch.zeros_like(context.mask[:, 0])
+            if (
+                context.phase == "calibrate"
+                and self.liars
+                and set(context.parties) - set(context.trusted)
+            ):
+                context.notes.append(
+                    f"With {self.liars} possible liar(s), an honest majority takes "
+                    f"{2 * self.liars + 1} untrusted parties. There are fewer, so a careful liar "
+                    "can steer predictions, and 0% of them can be certified."
+                )
+            return scores
+        panels = self.panel_scores(context.received, context.received_mask)
+        if context.task.is_regression:
+            return self._confine(scores, panels, context)
+        return self._overrule(scores, panels, context)
+
+    def _overrule(self, scores: Tensor, panels: Tensor, context: HookContext) -> Tensor:
+        task, mask = context.task, context.received_mask
+        votes = task.decide(panels.flatten(0, 1)).view(panels.shape[:2])
+        verdicts, decided = self.panels.verdicts(votes, mask), task.decide(scores)
+        if context.phase == "calibrate":
+            self._choose_hypotheses(verdicts, decided, context)
+        if context.certify:
+            context.certified = self.panels.certified(verdicts, mask)
+        else:
+            verdicts = verdicts.where(self._own.enforced, ABSTAIN)
+        verdict, hypothesis = verdicts.max(1)
+        overruled = ((verdict != ABSTAIN) & (verdict != decided))[:, None]
+        # Each of these panels ranks the verdict first, so their mean does too.
+        free = self.panels.free.to(panels)[hypothesis, :, None]
+        agreed = (panels * free).sum(1) / free.sum(1)
+        if self.panels.accused.sum(1).max() == self.liars:
+            alone = (verdicts != ABSTAIN).sum(1, keepdim=True) == 1
+            accused = self.panels.accused.to(mask.device)[hypothesis] & mask
+            context.suspects = context.suspects | (accused & overruled & alone)
+        return torch.where(overruled, agreed, scores)
+
+    def _choose_hypotheses(self, verdicts: Tensor, decided: Tensor, context: HookContext) -> None:
+        targets = context.targets
+        assert targets is not None
+        # Classes weigh the same, or agreeing on the common class would always look harmless.
+        weights = 1 / torch.bincount(targets).clamp_min(20)[targets].double()
+        weights /= weights.sum()
+        holds, right = verdicts != ABSTAIN, verdicts == targets[:, None]
+        mistakes = weights @ (holds & ~right).double()
+        cost = weights @ (holds * ((decided == targets).double()[:, None] - right.double()))
+        # The accused parties cannot change `mistakes`, so they cannot talk their way out of it.
+        cheap = (mistakes <= _TOLERATED_MISTAKES) | (cost <= _TOLERATED_COST)
+        self._own.enforced.copy_((cheap | (self.overrule == "always")) & (self.overrule != "never"))
+        exempt = self.panels.accused[~self._own.enforced.cpu()].any(0)
+        names = [party for party, free in zip(context.parties, exempt, strict=True) if free]
+        context.findings["not_overruled"] = names
+        if names and self.overrule == "auto":
+            context.notes.append(
+                f"The other parties cannot stand in for {', '.join(names)}: letting them overrule "
+                f"would cost up to {100 * cost.max():.1f} points of balanced accuracy. So a "
+                "careful lie from there can steer predictions, unless you predict with --certify."
+            )
+
+    def _confine(self, scores: Tensor, panels: Tensor, context: HookContext) -> Tensor:
+        low, high = self.panels.ranges(panels, context.received_mask)
+        if context.phase == "calibrate":
+            assert context.targets is not None
+            targets = context.targets[:, None]
+            excess = torch.maximum(low - targets, targets - high).clamp_min(0).flatten(1)
+            ranged = low.isfinite().flatten(1)
+            slack = [
+                quantile(column[known], _COVERAGE) if known.any() else column.new_tensor(torch.inf)
+                for column, known in zip(excess.T, ranged.T, strict=True)
+            ]
+            self._own.slack.copy_(torch.stack(slack).view_as(self._own.slack))
+            self._own.enforced.fill_(self.overrule != "never")
+        if not self._own.enforced.any():
+            return scores
+        # Any two ranges share a panel's value, so together they always leave room.
+        return scores.clamp((low - self._own.slack).amax(1), (high + self._own.slack).amin(1))

@@ -1,0 +1,100 @@
+"""What the label holder does alone once the parties are frozen: RVFR's Stages 2 to 4."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from flwr_vfl import storage
+from flwr_vfl.data.splitting import TEST, TRAIN, VALIDATION
+from flwr_vfl.models.heads import fit_head
+from flwr_vfl.randomness import derive_generator
+from flwr_vfl.strategies.hooks import Blocks, HookContext, join
+from flwr_vfl.strategies.model import ServerModel
+
+_KEPT_ROWS = {TRAIN: 20_000, VALIDATION: 5_000, TEST: 5_000}
+
+
+@dataclass
+class Embedded:
+    """Rows with their final embeddings, true targets and part of the split."""
+
+    blocks: Blocks
+    mask: Tensor
+    targets: Tensor
+    split: Tensor
+    rows: Tensor
+
+    def __len__(self) -> int:
+        return len(self.mask)
+
+    def __getitem__(self, index: Tensor | slice) -> Self:
+        blocks = {party: block[index] for party, block in self.blocks.items()}
+        rest = (self.mask, self.targets, self.split, self.rows)
+        return type(self)(blocks, *(tensor[index] for tensor in rest))
+
+    def part(self, part: int) -> Self:
+        """Return one part of the split. The parts lie in order, so this copies nothing."""
+        return self[int((self.split < part).sum()) : int((self.split <= part).sum())]
+
+    def save_sample(self, folder: Path, generator: torch.Generator) -> None:
+        """Keep a shuffled sample of each part, so that the model can be audited without parties."""
+        chosen = []
+        for part, most in _KEPT_ROWS.items():
+            rows = (self.split.cpu() == part).nonzero()[:, 0]
+            chosen.append(rows[torch.randperm(len(rows), generator=generator)[:most]])
+        sample = dict(vars(self[torch.cat(chosen)]))
+        tensors = storage.nest("blocks", sample.pop("blocks")) | sample
+        fields = {"parties": list(self.blocks)}
+        storage.save(folder / "embeddings.safetensors", "embeddings", fields, tensors)
+
+    @classmethod
+    def load_sample(cls, folder: Path, device: torch.device) -> Self:
+        """Read back what `save_sample` wrote."""
+        fields, tensors = storage.load(folder / "embeddings.safetensors", "embeddings")
+        tensors = {key: value.to(device) for key, value in tensors.items()}
+        blocks = {party: tensors.pop(f"blocks/{party}") for party in fields["parties"]}
+        return cls(blocks, **tensors)
+
+
+def fit_final(model: ServerModel, data: Embedded, key: bytes, *, refit: bool) -> HookContext:
+    """Fit the hooks, and if `refit` the head, without the test rows.
+
+    Returns
+    -------
+    HookContext
+        Of the fit, with the suspects among the training and validation rows, and with the notes
+        and findings of the calibration.
+    """
+    known = data[: int((data.split != TEST).sum())]
+    context = model.context(
+        "fit",
+        known.mask,
+        rows=known.rows,
+        targets=known.targets,
+        is_validation=known.split == VALIDATION,
+        generator=derive_generator(key, "hooks"),
+    )
+    pipeline = model.pipeline
+    features = join(pipeline.before_head(pipeline.arrive(known.blocks, context), context)).detach()
+    if refit:
+        train, validation = (
+            (features[rows], known.targets[rows])
+            for rows in (known.mask.any(1) & ~context.is_validation, context.is_validation)
+        )
+        fit_head(model.head, model.task, train, validation, derive_generator(key, "head"))
+    model.head.requires_grad_(False).eval()
+    held_out = known.part(VALIDATION) if context.is_validation.any() else known
+    calibration = model.context(
+        "calibrate",
+        held_out.mask,
+        rows=held_out.rows,
+        targets=held_out.targets,
+        notes=context.notes,
+        findings=context.findings,
+    )
+    with torch.no_grad():
+        model.scores(held_out.blocks, calibration)
+    return context

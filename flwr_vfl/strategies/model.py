@@ -1,0 +1,170 @@
+"""The label holder's half of a trained model, and its files."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from flwr_vfl import storage
+from flwr_vfl.data.labels import Target
+from flwr_vfl.devices import choose_device
+from flwr_vfl.errors import InputError
+from flwr_vfl.models.heads import mlp_head
+from flwr_vfl.models.passes import output_width
+from flwr_vfl.models.task import Task
+from flwr_vfl.strategies.defenses import build_hooks
+from flwr_vfl.strategies.hooks import Blocks, HookContext, Phase, join
+from flwr_vfl.strategies.pipeline import Pipeline
+from flwr_vfl.strategies.settings import OWN_FEATURES, StrategySettings
+
+_CHUNK = 16_384
+_LIBRARIES = ("flwr", "torch", "numpy", "pandas")
+
+
+def model_folder(store: Path, name: str) -> Path:
+    """Return where the model `name` lies in the label holder's store."""
+    return store / "models" / name
+
+
+def tensor_like(settings: StrategySettings) -> Tensor:
+    """Return an empty tensor with the dtype and device that the settings ask for."""
+    dtype = getattr(torch, settings.precision)
+    return torch.zeros(0, dtype=dtype, device=choose_device(settings.device))
+
+
+def build_head(settings: StrategySettings, inputs: int, task: Task, like: Tensor) -> nn.Module:
+    """Return the unfitted head that the settings name, after checking that it fits."""
+    head = settings.head.build(nn.Module, inputs, task.outputs, built_in={"mlp": mlp_head}).to(like)
+    outputs = output_width(head, like.new_zeros(2, inputs), "head")
+    if outputs != task.outputs:
+        raise InputError(
+            f"The head gives {outputs} numbers per row, and this task needs {task.outputs}: one "
+            "per class (two for a binary task), or one per regression target."
+        )
+    return head
+
+
+@dataclass
+class Manifest:
+    """What ties a head to the bottoms it was fitted on.
+
+    Attributes
+    ----------
+    model, digest : str
+        Sent with every request, and checked by the party against its own record.
+    parties, widths : list
+        The head's blocks in order. The label holder's own features come last.
+    weights : dict
+        For each party, the digest of its final weights.
+    """
+
+    model: str
+    digest: str
+    parties: list[str]
+    widths: list[int]
+    weights: dict[str, str | None]
+    target: dict[str, Any]
+    settings: dict[str, Any]
+    preprocessing: dict[str, Any] | None
+    libraries: dict[str, str] = field(default_factory=lambda: {n: version(n) for n in _LIBRARIES})
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        """Return the manifest in a model's folder."""
+        if not (folder / "manifest.json").exists():
+            raise InputError(f"{folder} holds no trained model. Train first, or check the path.")
+        return cls(**storage.load_json(folder / "manifest.json", "manifest"))
+
+
+@dataclass
+class Outcome:
+    """The model's answer for some rows. The masks are ``[rows, parties]``."""
+
+    scores: Tensor
+    suspects: Tensor
+    certified: Tensor | None
+
+
+@dataclass
+class ServerModel:
+    """The final head with its hooks.
+
+    Attributes
+    ----------
+    tensors : dict
+        ``baseline``, the scores of a row that nobody holds; ``scale``, the mean and deviation of
+        regression targets; and under ``own/`` the bottom for the label holder's own features.
+    """
+
+    manifest: Manifest
+    settings: StrategySettings
+    task: Task
+    head: nn.Module
+    pipeline: Pipeline
+    tensors: dict[str, Tensor]
+
+    @property
+    def trusted(self) -> Sequence[str]:
+        """The parties that are assumed never to lie."""
+        return (*self.settings.trusted, OWN_FEATURES)
+
+    def context(self, phase: Phase, mask: Tensor, **more: Any) -> HookContext:
+        """Return a context for rows with this mask."""
+        parties = self.manifest.parties
+        return HookContext(phase, parties, mask, self.task, trusted=self.trusted, **more)
+
+    def scores(self, blocks: Blocks, context: HookContext) -> Tensor:
+        """Run the hooks and the head. Gradients flow, so that an audit can attack through it."""
+        features = self.pipeline.before_head(self.pipeline.arrive(blocks, context), context)
+        nobody = ~context.received_mask.any(1, keepdim=True)
+        scores = torch.where(nobody, self.tensors["baseline"], self.head(join(features)))
+        return self.pipeline.after_head(scores, context)
+
+    @torch.no_grad()
+    def predict(self, blocks: Blocks, mask: Tensor, *, certify: bool = False) -> Outcome:
+        """Return the outcome for any number of rows."""
+        scores, suspects, certified = [], [], []
+        for start in range(0, max(1, len(mask)), _CHUNK):
+            part = slice(start, start + _CHUNK)
+            context = self.context("predict", mask[part], certify=certify)
+            scores.append(self.scores({p: block[part] for p, block in blocks.items()}, context))
+            suspects.append(context.suspects)
+            certified += [] if context.certified is None else [context.certified]
+        return Outcome(
+            torch.cat(scores), torch.cat(suspects), torch.cat(certified) if certified else None
+        )
+
+    def save(self, folder: Path) -> None:
+        """Write the weights, then the manifest, whose presence marks the model as whole."""
+        tensors = storage.nest("head", self.head.state_dict()) | self.pipeline.state_dict()
+        fields = {"model": self.manifest.model}
+        storage.save(folder / "model.safetensors", "model", fields, tensors | self.tensors)
+        storage.save_json(folder / "manifest.json", "manifest", asdict(self.manifest))
+
+    @classmethod
+    def load(cls, folder: Path, overrides: Mapping[str, Any] | None = None) -> Self:
+        """Read a model. `overrides` replace stored settings, such as objects passed from Python."""
+        manifest = Manifest.load(folder)
+        settings = StrategySettings.parse(manifest.settings | dict(overrides or {}), str(folder))
+        fields, tensors = storage.load(folder / "model.safetensors", "model")
+        if fields["model"] != manifest.model:
+            raise InputError(f"The files in {folder} are from different models. Restore them.")
+        like, target = tensor_like(settings), Target.from_state(manifest.target)
+        tensors = {key: value.to(like.device) for key, value in tensors.items()}
+        task = Task(target.kind, len(target.classes) or len(target.columns), settings.threshold)
+        head = build_head(settings, sum(manifest.widths), task, like)
+        try:
+            head.load_state_dict(storage.unnest("head", tensors))
+        except RuntimeError as error:
+            raise InputError(
+                f"The head does not fit the weights in {folder}: {error} Use the same module as "
+                "in training."
+            ) from error
+        pipeline = Pipeline(build_hooks(settings))
+        pipeline.load_state_dict(tensors)
+        rest = {k: v for k, v in tensors.items() if not k.startswith(("head/", "hooks/"))}
+        return cls(manifest, settings, task, head.requires_grad_(False).eval(), pipeline, rest)

@@ -1,0 +1,167 @@
+"""Score new rows with a stored model, over any Flower grid."""
+
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from flwr.serverapp import Grid
+from torch import Tensor
+
+from flwr_vfl import storage
+from flwr_vfl.data.labels import Target
+from flwr_vfl.data.preprocessing import Preprocessor
+from flwr_vfl.data.reading import read_table
+from flwr_vfl.data.table import Table
+from flwr_vfl.errors import InputError, PartyError
+from flwr_vfl.models.passes import forward_frozen
+from flwr_vfl.protocol.matching import prove_ids
+from flwr_vfl.protocol.messages import Match, Predict
+from flwr_vfl.protocol.refusals import Refusal
+from flwr_vfl.strategies import logger
+from flwr_vfl.strategies.arrivals import Screen, match_ids, read_embeddings
+from flwr_vfl.strategies.federation import Federation
+from flwr_vfl.strategies.model import Outcome, ServerModel, model_folder, tensor_like
+from flwr_vfl.strategies.own_features import build_own_bottom
+from flwr_vfl.strategies.settings import CONNECTION, OWN_FEATURES, PredictionSettings
+
+
+def predict_on_grid(
+    grid: Grid, *, store: str | Path, rows: object, **settings: Any
+) -> pd.DataFrame:
+    """Ask the parties on `grid` for embeddings, and return one prediction per row.
+
+    A party that is absent, or lacks a row, is named in that row's ``missing``.
+
+    Parameters
+    ----------
+    store : path
+        The label holder's folder, as given to `VerticalStrategy`.
+    rows
+        A path, DataFrame or array with the ids to score, and the label holder's own features.
+    **settings
+        The prediction keys in ``docs/settings.md``, such as ``model``, ``dataset``, ``certify``.
+    """
+    options = PredictionSettings.parse(settings, "the prediction settings")
+    model = load_model(Path(store).expanduser(), options)
+    table = read_table(rows, model.settings, name="the rows to score")
+    return score_rows(grid, model, table, options)
+
+
+def load_model(store: Path, options: PredictionSettings) -> ServerModel:
+    """Return the stored model with the settings that a prediction may change."""
+    changed = (options.model_fields_set | CONNECTION) - {"certify", "timeout"}
+    overrides = {name: getattr(options, name) for name in changed}
+    model = ServerModel.load(model_folder(store, options.model), overrides)
+    if options.certify and (model.task.is_regression or model.settings.defense != "rvfr"):
+        raise InputError(
+            "Certificates need a classification model trained with the defence 'rvfr'. Predict "
+            "without certify, or train again."
+        )
+    return model
+
+
+def score_rows(
+    grid: Grid,
+    model: ServerModel,
+    table: Table,
+    options: PredictionSettings,
+    reachable: Iterable[str] | None = None,
+) -> pd.DataFrame:
+    """Return the predictions for `table`, asking only the `reachable` parties if given."""
+    manifest = model.manifest
+    asked = [party for party in manifest.parties if party in set(reachable or manifest.weights)]
+    federation = Federation(grid, asked, model.settings, options.timeout)
+    # Sorted, so that the order of the label holder's file tells the parties nothing.
+    order = np.argsort(table.ids, kind="stable")
+    table = table.take(order)
+    sent, held = _collect(federation, model, table.ids)
+    if manifest.preprocessing is not None and table.has_features:
+        sent[OWN_FEATURES] = _embed_own(model, table, manifest.preprocessing)
+        held[:, -1] = True
+    screen = Screen(
+        dict(zip(manifest.parties, manifest.widths, strict=True)), tensor_like(model.settings)
+    )
+    blocks, mask = screen.place(sent, manifest.parties, held)
+    for party, count in (+screen.invalid).items():
+        logger.warning("'%s' sent %d unusable embeddings, which count as missing.", party, count)
+    for note in table.notes:
+        logger.warning("%s", note)
+    outcome = model.predict(blocks, mask, certify=options.certify)
+    outcome.suspects |= held.to(mask.device) & ~mask
+    frame = _frame(model, table.written_ids, outcome, mask)
+    return frame.iloc[np.argsort(order)].reset_index(drop=True)
+
+
+def _collect(
+    federation: Federation, model: ServerModel, ids: np.ndarray
+) -> tuple[dict[str, Tensor | None], Tensor]:
+    manifest, settings, token = model.manifest, model.settings, secrets.token_hex(16)
+    federation.gather()
+    match = Match(token=token, purpose="predict", dataset=settings.dataset)
+    found = match_ids(federation, ids.tolist(), match, settings.matching, secrets.token_bytes(32))
+    held = torch.zeros(len(ids), len(manifest.parties), dtype=torch.bool)
+    requests = {}
+    for party, (handles, _) in found.items():
+        rows = held[:, manifest.parties.index(party)] = handles >= 0
+        if not rows.any():
+            logger.warning("The party '%s' holds none of the ids to score.", party)
+            continue
+        requests[party] = Predict(
+            party=party,
+            model=manifest.model,
+            manifest=manifest.digest,
+            token=token,
+            handles=handles[rows],
+            proof=prove_ids(token, ids[rows.numpy()].tolist()),
+        )
+    replies = read_embeddings(federation.exchange(requests))
+    for party in federation.absent:
+        held[:, manifest.parties.index(party)] = False
+    for party, reply in replies.items():
+        if reply.weights != manifest.weights[party]:
+            refusal = Refusal.OTHER_MODEL
+            raise PartyError(
+                f"The party '{party}' differs: {refusal.sentence}", party, refusal.name
+            )
+    return {party: reply.embeddings for party, reply in replies.items()}, held
+
+
+def _embed_own(model: ServerModel, table: Table, preprocessing: dict[str, Any]) -> Tensor:
+    like = tensor_like(model.settings)
+    inputs = torch.from_numpy(Preprocessor.from_state(preprocessing).transform(table)).to(like)
+    bottom = build_own_bottom(inputs.shape[1:], like)
+    bottom.load_state_dict(storage.unnest("own", model.tensors))
+    return forward_frozen(bottom, inputs)
+
+
+def _frame(model: ServerModel, ids: np.ndarray, outcome: Outcome, mask: Tensor) -> pd.DataFrame:
+    target, scores = Target.from_state(model.manifest.target), outcome.scores.double().cpu()
+    columns: dict[str, Any] = {"id": ids}
+    if model.task.is_regression:
+        mean, spread = model.tensors["scale"].cpu()
+        values = (scores * spread + mean).numpy()
+        several = zip(target.columns, values.T, strict=True) if len(target.columns) > 1 else ()
+        columns |= {"prediction": values[:, 0], "probability": np.nan}
+        columns |= {f"prediction_{name}": column for name, column in several}
+    else:
+        chances = scores.softmax(1)
+        decided = model.task.decide(outcome.scores).cpu().numpy()
+        columns["prediction"] = np.array(target.classes, dtype=object)[decided]
+        columns["probability"] = (
+            chances[:, 1] if target.kind == "binary" else chances.amax(1)
+        ).numpy()
+    columns["missing"] = _names(~mask, model.manifest.parties)
+    columns["suspects"] = _names(outcome.suspects, model.manifest.parties)
+    if outcome.certified is not None:
+        columns["certified"] = outcome.certified.cpu().numpy()
+    return pd.DataFrame(columns)
+
+
+def _names(mask: Tensor, parties: list[str]) -> np.ndarray:
+    patterns, which = np.unique(mask.cpu().numpy(), axis=0, return_inverse=True)
+    joined = ["|".join(np.array(parties)[pattern]) for pattern in patterns]
+    return np.array(joined, dtype=object)[which]

@@ -1,0 +1,117 @@
+"""What the label holder decides."""
+
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+
+from flwr_vfl.data.options import LabelOptions, ReadOptions
+from flwr_vfl.devices import DeviceName
+from flwr_vfl.errors import InputError
+from flwr_vfl.plugins import Plugin, Reference
+from flwr_vfl.protocol.encoding import Encoding
+from flwr_vfl.protocol.messages import MAX_WIDTH, NAME_PATTERN, Matching, Name, Schedule
+from flwr_vfl.settings import Settings, suggest
+
+DEFAULT_ROUNDS = 12
+OWN_FEATURES = "label-holder"
+
+Defense = Literal["rvfr", "none", "rvfr-paper", "rvfr-converged", "laplace", "sparsify", "vflip"]
+
+
+def _split_names(value: Any) -> Any:
+    # Flower's run config has no lists.
+    if isinstance(value, str):
+        return tuple(name.strip() for name in value.split(",") if name.strip())
+    return value
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
+
+
+class Connection(Settings):
+    """How to reach the parties. None of it changes what is learned, so a later run may differ."""
+
+    matching: Matching = "private"
+    patience: float = Field(300, ge=0)
+    continue_without: bool = False
+    pins: dict[str, int] = Field(default_factory=dict)
+    device: DeviceName = "auto"
+
+
+CONNECTION = frozenset(Connection.model_fields)
+
+
+class StrategySettings(LabelOptions, Connection):
+    """How the label holder reads its labels, trains and defends the model.
+
+    ``docs/settings.md`` describes each key.
+    """
+
+    model: Name = "default"
+    dataset: Name = "train"
+    threshold: float = Field(0.5, gt=0, lt=1)
+    validation_share: float = Field(0.1, ge=0, lt=1)
+    test_share: float = Field(0.2, ge=0, lt=1)
+
+    defense: Defense = "rvfr"
+    liars: int = Field(1, ge=0, le=4)
+    trusted: Names = ()
+    overrule: Literal["auto", "always", "never"] = "auto"
+    label_epsilon: PositiveFloat | None = None
+    hooks: tuple[Plugin, ...] = ()
+
+    schedule: Schedule = "epoch"
+    batch_size: PositiveInt = 128
+    early_stopping: int = Field(3, ge=0)
+    head: Plugin = Reference(use="mlp")
+    optimizer: Literal["adam", "sgd"] = "adam"
+    learning_rate: PositiveFloat = 3e-3
+    precision: Literal["float32", "float64"] = "float32"
+    wire: Encoding = "int8"
+    max_width: int = Field(1024, ge=1, le=MAX_WIDTH)
+
+    @model_validator(mode="after")
+    def _leave_rows_to_train_on(self) -> Self:
+        if self.validation_share + self.test_share >= 1:
+            raise ValueError("validation_share and test_share must add up to less than 1")
+        return self
+
+    def stored(self) -> dict[str, Any]:
+        """Return these settings as JSON."""
+        return self.model_dump(mode="json", include=set(StrategySettings.model_fields))
+
+
+class PredictionSettings(ReadOptions, Connection):
+    """What a prediction may choose. Reading options, `head` and `hooks` default to the model's."""
+
+    model: Name = "default"
+    dataset: Name = "train"
+    certify: bool = False
+    threshold: float = Field(0.5, gt=0, lt=1)
+    head: Plugin = Reference(use="mlp")
+    hooks: tuple[Plugin, ...] = ()
+    patience: float = Field(60, ge=0)
+    continue_without: bool = True
+    timeout: PositiveFloat = 3600
+
+
+def checked_parties(parties: Sequence[str], settings: StrategySettings) -> list[str]:
+    """Return the parties' names in the head's order, or say what is wrong with them."""
+    names = sorted(_split_names(parties))
+    if not names:
+        raise InputError("There is no party. Name at least one.")
+    for name in names:
+        if not re.fullmatch(NAME_PATTERN, name) or name == OWN_FEATURES:
+            raise InputError(
+                f"'{name}' cannot name a party. Use up to 64 letters, digits, spaces, dots, "
+                f"hyphens and underscores, and not '{OWN_FEATURES}'; as in --party NAME=FILE."
+            )
+        # Names become folders, and some file systems ignore case.
+        if [other.casefold() for other in names].count(name.casefold()) > 1:
+            raise InputError(f"Two parties are named '{name}'. Name each, as in --party NAME=FILE.")
+    for key, named in (("trusted", settings.trusted), ("pins", settings.pins)):
+        for name in set(named) - {*names, OWN_FEATURES}:
+            raise InputError(f"'{key}' names '{name}', which is no party. {suggest(name, names)}")
+    return names

@@ -1,0 +1,97 @@
+"""Score a finished model on the test rows: as a whole, by party, and by who was present."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flwr_vfl.data.splitting import TEST, TRAIN, VALIDATION
+from flwr_vfl.models.heads import draw_seed, fit_head, mlp_head
+from flwr_vfl.models.passes import forward_frozen
+from flwr_vfl.models.task import Task
+from flwr_vfl.randomness import derive_generator, seeded
+from flwr_vfl.recovery.scaling import BlockScaler
+from flwr_vfl.strategies.frozen import Embedded
+from flwr_vfl.strategies.model import ServerModel
+
+_MOST_PATTERNS = 32
+_MOST_SOLO_ROWS = 20_000
+_LITTLE = 0.25
+
+
+def score_model(model: ServerModel, data: Embedded, key: bytes) -> dict[str, Any]:
+    """Return the ``test``, ``certified``, ``parties`` and ``by_presence`` parts of the metrics."""
+    test, task, names = data.part(TEST), model.task, model.manifest.parties
+    if not len(test):
+        return {"test": {}, "parties": {name: {} for name in names}, "by_presence": []}
+    outcome = model.predict(test.blocks, test.mask)
+    suspected = outcome.suspects.sum(0) / test.mask.sum(0).clamp_min(1)
+    metrics: dict[str, Any] = {
+        "test": task.measure(outcome.scores, test.targets),
+        "parties": {
+            name: {"alone": score_alone(data, name, task, key), "suspected": float(rate)}
+            for name, rate in zip(names, suspected, strict=True)
+        },
+        "by_presence": _by_presence(model, test, outcome.scores),
+    }
+    strict = model.predict(test.blocks, test.mask, certify=True)
+    if strict.certified is not None:
+        proven = (strict.certified & (task.decide(strict.scores) == test.targets)).double()
+        by_class = [proven[test.targets == label].mean() for label in test.targets.unique()]
+        metrics["certified"] = {
+            "accuracy": float(proven.mean()),
+            "balanced_accuracy": float(torch.stack(by_class).mean()),
+            "test": task.measure(strict.scores, test.targets),
+        }
+    return metrics
+
+
+def certificate_note(metrics: dict[str, Any], task: Task) -> list[str]:
+    """Return a plain warning if certificates, though possible, are worth little on this data."""
+    certified = metrics.get("certified", {}).get("balanced_accuracy", 0)
+    chance = 1 / task.outputs
+    if not certified or (certified - chance) / (1 - chance) >= _LITTLE:
+        return []
+    return [
+        f"The parties' data overlap too little for certificates to be worth much: averaged over "
+        f"the classes, {certified:.0%} of test rows are right and certified, where always "
+        f"guessing one class gets {chance:.0%}."
+    ]
+
+
+def score_alone(data: Embedded, party: str, task: Task, key: bytes) -> dict[str, float]:
+    """Return the test scores of a head that sees one party's final embeddings and no others."""
+    own = data.mask[:, list(data.blocks).index(party)]
+    generator = derive_generator(key, "alone", party)
+    parts = []
+    for part in (TRAIN, VALIDATION, TEST):
+        rows = (own & (data.split == part)).nonzero()[:, 0]
+        if part != TEST:
+            rows = rows[torch.randperm(len(rows), generator=generator)[:_MOST_SOLO_ROWS]]
+        parts.append((data.blocks[party][rows], data.targets[rows]))
+    block, targets = parts[0]
+    if not len(block):
+        return {}
+    scaler = BlockScaler([block.shape[1]]).to(block)
+    scaler.fit(block, _all_present(block), task.strata(targets))
+    train, validation, test = ((scaler(x, _all_present(x)), y) for x, y in parts)
+    with seeded(draw_seed(generator)):
+        head = mlp_head(block.shape[1], task.outputs).to(block)
+    fit_head(head, task, train, validation, generator, checks=5)
+    return task.measure(forward_frozen(head, test[0]), test[1])
+
+
+def _all_present(block: Tensor) -> Tensor:
+    return torch.ones(len(block), 1, dtype=torch.bool, device=block.device)
+
+
+def _by_presence(model: ServerModel, test: Embedded, scores: Tensor) -> list[dict[str, Any]]:
+    patterns, which, counts = test.mask.unique(dim=0, return_inverse=True, return_counts=True)
+    return [
+        {
+            "present": [p for p, on in zip(test.blocks, patterns[index], strict=True) if on],
+            "rows": int(counts[index]),
+            **model.task.measure(scores[which == index], test.targets[which == index]),
+        }
+        for index in counts.argsort(descending=True, stable=True)[:_MOST_PATTERNS]
+    ]

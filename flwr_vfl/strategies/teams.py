@@ -1,0 +1,162 @@
+"""A team is the parties that one head trains, with its own rows, random stream and stopping point.
+
+Ordinary training has one team of all parties, and quarantine has one per party. Nothing in a
+team depends on any party outside it.
+"""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from flwr_vfl import storage
+from flwr_vfl.data.splitting import TRAIN, VALIDATION
+from flwr_vfl.models.passes import (
+    build_optimizer,
+    forward_frozen,
+    load_training_state,
+    training_state,
+)
+from flwr_vfl.protocol.messages import Embeddings
+from flwr_vfl.randomness import derive_generator, derive_key
+from flwr_vfl.strategies.arrivals import Screen
+from flwr_vfl.strategies.hooks import Blocks, HookContext, Phase, join, split_like
+from flwr_vfl.strategies.pipeline import Pipeline
+from flwr_vfl.strategies.rows import JobRows
+from flwr_vfl.strategies.settings import StrategySettings
+
+
+@dataclass
+class Classroom:
+    """What all teams of one training share."""
+
+    rows: JobRows
+    settings: StrategySettings
+    pipeline: Pipeline
+    screen: Screen
+    secret: bytes
+    rounds: int
+    trusted: Sequence[str]
+
+
+@dataclass
+class Progress:
+    """Where a team stands. Versions count the gradients that its parties have taken."""
+
+    version: int = 0
+    epoch: int = 0
+    saved_version: int = 0
+    best_version: int = 0
+    best_risk: float = math.inf
+    epochs_since_best: int = 0
+    done: bool = False
+    risk: float = math.nan
+
+
+class Team(ABC):
+    """Trains one head, and makes the gradients for its parties. Subclasses are the schedules."""
+
+    head: nn.Module
+
+    def __init__(self, parties: Sequence[str], room: Classroom) -> None:
+        self.parties, self.room = list(parties), room
+        self.task = room.rows.task
+        self.key = derive_key(room.secret, "team", *parties)
+        self.train = room.rows.of(parties, TRAIN)
+        self.validation = room.rows.of(parties, VALIDATION)
+        self.progress = Progress()
+        self.gone: set[str] = set()
+        self._gradients: dict[str, Tensor] = {}
+        self._best_head: dict[str, Tensor] = {}
+
+    def take_head(self, head: nn.Module) -> None:
+        """Start training with `head`, once the parties have said how wide they are."""
+        self.head, settings = head, self.room.settings
+        self.optimizer = build_optimizer(head, settings.optimizer, settings.learning_rate)
+
+    @abstractmethod
+    def first_batch(self, party: str) -> Tensor | None:
+        """Return the `batch` of a party's ``Start`` request."""
+
+    @abstractmethod
+    def receive(self, replies: Mapping[str, Embeddings]) -> None:
+        """Learn from the replies to ``Start`` or ``Step``, and prepare the next gradients."""
+
+    def step_fields(self, party: str) -> dict[str, Any]:
+        """Return the fields of a party's next ``Step`` request."""
+        progress = self.progress
+        return {
+            "version": progress.version,
+            "gradient": self._gradients[party],
+            "keep": (progress.best_version, progress.saved_version),
+        }
+
+    def lose(self, party: str) -> None:
+        """Go on without `party`. Earlier results relied on it, so they no longer count as best."""
+        if party in self.parties and party not in self.gone:
+            self.gone.add(party)
+            self.progress.best_risk, self.progress.epochs_since_best = math.inf, 0
+            self.progress.done |= self.gone == set(self.parties)
+
+    def best_head(self) -> nn.Module:
+        """Return a copy of the head as it was at the best version."""
+        head = copy.deepcopy(self.head)
+        head.load_state_dict(self._best_head)
+        return head.eval()
+
+    def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """Return all that is needed to send the next requests again."""
+        tensors = training_state(self.head, self.optimizer)
+        tensors |= storage.nest("best", self._best_head) | storage.nest(
+            "gradients", self._gradients
+        )
+        return asdict(self.progress) | {"saved_version": self.progress.version}, tensors
+
+    def load_state(self, fields: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+        """Restore what `state` returned."""
+        self.progress = Progress(**fields)
+        load_training_state(self.head, self.optimizer, tensors)
+        self._best_head = storage.unnest("best", tensors)
+        self._gradients = storage.unnest("gradients", tensors)
+
+    def _arrive(
+        self, sent: Mapping[str, Tensor | None], rows: Tensor, phase: Phase
+    ) -> tuple[Blocks, HookContext, Tensor]:
+        room = self.room
+        held = room.rows.holders(self.parties, rows)
+        for party in self.gone:
+            held[:, self.parties.index(party)] = False
+        blocks, mask = room.screen.place(sent, self.parties, held)
+        targets = room.rows.teaching[rows].to(mask.device)
+        generator = derive_generator(self.key, phase, self.progress.version)
+        context = HookContext(
+            phase, self.parties, mask, self.task, rows, targets, trusted=room.trusted
+        )
+        context.generator = generator
+        return room.pipeline.arrive(blocks, context), context, targets
+
+    def _send(self, gradient: Tensor, blocks: Blocks, context: HookContext) -> None:
+        """Keep each party's share of `gradient`: its columns, and the rows that it holds."""
+        gradients = self.room.pipeline.depart(split_like(gradient, blocks), context)
+        held = self.room.rows.held
+        self._gradients = {p: gradients[p].cpu()[held[p][context.rows]] for p in self.parties}
+
+    def _review(self, replies: Mapping[str, Embeddings]) -> None:
+        """Score this version on the validation rows, and decide whether to go on."""
+        progress, patience = self.progress, self.room.settings.early_stopping
+        if len(self.validation):
+            sent = {party: reply.validation for party, reply in replies.items()}
+            blocks, _, targets = self._arrive(sent, self.validation, "validation")
+            progress.risk = self.task.risk(forward_frozen(self.head, join(blocks)), targets)
+        progress.epochs_since_best += 1
+        judged = patience and len(self.validation) and self._best_head
+        if not judged or progress.risk < progress.best_risk:
+            progress.best_risk, progress.best_version = progress.risk, progress.version
+            progress.epochs_since_best = 0
+            self._best_head = copy.deepcopy(self.head.state_dict())
+        stale = bool(patience) and progress.epochs_since_best >= patience
+        progress.done = stale or progress.epoch >= self.room.rounds

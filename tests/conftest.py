@@ -1,0 +1,54 @@
+import os
+
+import pytest
+
+# Before Flower or Ray is imported: both read these once.
+from flwr_vfl.runtimes.quiet import LOOPBACK, QUIET, quiet_home
+
+os.environ.update(QUIET | LOOPBACK | {"FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1"})
+os.environ.pop("RAY_ADDRESS", None)
+# The models are tiny, so more threads only get in each other's way.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(scope="session")
+def quiet_environment():
+    """The environment for a Flower or Ray process that a test starts."""
+    import sysconfig
+
+    with quiet_home() as home:
+        path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+        yield os.environ | {"HOME": home, "PATH": path}
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """Take a few local steps per round, for tests of the protocol rather than of accuracy."""
+    monkeypatch.setattr("flwr_vfl.models.learner._MIN_LOCAL_STEPS", 3)
+    monkeypatch.setattr("flwr_vfl.strategies.schedules._MIN_HEAD_STEPS", 3)
+    monkeypatch.setattr("flwr_vfl.models.heads._STEPS_BETWEEN_CHECKS", 2)
+
+
+@pytest.fixture(scope="session")
+def digits():
+    """The labels, target and four parties of the embedded digits."""
+    from flwr_vfl.jobs.digits import digits_job
+
+    return digits_job()
+
+
+@pytest.fixture(scope="session")
+def digits_model(digits, tmp_path_factory):
+    """The folder of a default model of the digits, trained from files. Do not change it."""
+    import numpy as np
+
+    from flwr_vfl import train
+
+    folder = tmp_path_factory.mktemp("digits")
+    digits["labels"].to_csv(folder / "labels.csv", index=False)
+    for name, (ids, images) in digits["parties"].items():
+        np.savez(folder / f"{name}.npz", id=ids, x=images)
+    parties = {name: folder / f"{name}.npz" for name in digits["parties"]}
+    out = folder / "rvfr"
+    train(labels=folder / "labels.csv", target="digit", parties=parties, out=out, rounds=5, seed=0)
+    return out
