@@ -149,13 +149,12 @@ def _parse_regular(block: str, dialect: Dialect) -> list[Text] | None:
     if dialect.padded and re.search(rf'(?:^|[\n{re.escape(dialect.separator)}]) +"', block):
         return None
     names = [str(position) for position in range(dialect.width)]
-    data = block.encode()
+    # Pieces that fit the processor's cache parse faster. A longer row makes Arrow give up.
+    piece = max(2**19, 1000 * dialect.width)
     try:
         table = pyarrow.csv.read_csv(
-            pa.BufferReader(data),
-            pyarrow.csv.ReadOptions(
-                column_names=names, use_threads=False, block_size=len(data) + 1
-            ),
+            pa.BufferReader(block.encode()),
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=piece),
             pyarrow.csv.ParseOptions(delimiter=dialect.separator, newlines_in_values=True),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.string()), check_utf8=False
