@@ -8,7 +8,7 @@ _CORNERS = {"nw": (0, 0), "ne": (0, 4), "sw": (4, 0), "se": (4, 4)}
 
 
 def digits_job(parties: int = 4) -> dict[str, Any]:
-    """Return the ``labels``, ``target`` and ``parties`` of a job. Four parties get the quadrants."""
+    """Return the ``labels``, ``target`` and ``parties`` of a job. Four parties get quadrants."""
     import pandas as pd
     from sklearn.datasets import load_digits
 

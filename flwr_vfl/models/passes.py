@@ -10,6 +10,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from flwr_vfl.errors import InputError
 from flwr_vfl.storage import nest, unnest
 
+_MOST_PASSES = 12
+
 
 def forward_training(module: nn.Module, inputs: Tensor) -> Tensor:
     """Run a training pass. One row has no batch statistics, so it uses the running ones."""
@@ -52,8 +54,11 @@ def output_width(module: nn.Module, example: Tensor, what: str) -> int:
 def draw_batches(
     rows: int, size: int, generator: torch.Generator, *, at_least: int = 1
 ) -> list[Tensor]:
-    """Return shuffled batches of row numbers: whole passes, enough for `at_least` batches."""
-    passes = math.ceil(at_least / max(1, math.ceil(rows / size)))
+    """Return shuffled batches of row numbers, in whole passes.
+
+    There are enough passes for `at_least` batches, unless so many would memorise a tiny table.
+    """
+    passes = min(_MOST_PASSES, math.ceil(at_least / max(1, math.ceil(rows / size))))
     orders = (torch.randperm(rows, generator=generator) for _ in range(passes if rows else 0))
     return [batch for order in orders for batch in order.split(size)]
 

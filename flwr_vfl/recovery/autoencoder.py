@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from flwr_vfl.recovery.blocks import expand_mask
 from flwr_vfl.recovery.pursuit import shrink_rows
 
 _ROUNDS = 15
@@ -62,11 +63,6 @@ class _Orthonormal(nn.Module):
         triangle = torch.linalg.cholesky(self.span.T @ self.span)
         basis: Tensor = torch.linalg.solve_triangular(triangle, self.span.T, upper=False)
         return rows @ (basis if self.transposed else basis.T)
-
-
-def expand_mask(mask: Tensor, widths: Sequence[int]) -> Tensor:
-    """Repeat each party's flag over its block, ``[n, M] -> [n, D]``."""
-    return mask.repeat_interleave(torch.tensor(widths, device=mask.device), dim=1)
 
 
 def fit_robust_autoencoder(

@@ -5,21 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from flwr_vfl.recovery.autoencoder import EncoderDecoder, expand_mask
+from flwr_vfl.recovery.autoencoder import EncoderDecoder
+from flwr_vfl.recovery.blocks import block_norms, expand_mask
 
 _PAPER_STEP = 0.01
 _MOMENTUM = 0.9
 _STEPS_PER_CHECK = 20
 _MOST_CHECKS = 100
 _ROWS_PER_CHUNK = 4096
-
-
-def block_norms(residual: Tensor, widths: Sequence[int]) -> Tensor:
-    """Return the norm of each party's block, ``[n, D] -> [n, M]``, with zero slope at zero."""
-    squares = torch.stack([b.sum(-1) for b in residual.square().split(list(widths), -1)], -1)
-    # Unlike torch's own norm, this keeps second derivatives finite for unrolled attacks.
-    zero = squares == 0
-    return squares.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
 
 
 def purify(

@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from flwr_vfl.recovery.autoencoder import expand_mask
-from flwr_vfl.recovery.descent import block_norms
+from flwr_vfl.recovery.blocks import block_norms, expand_mask
 
 _BATCH = 256
 
@@ -20,16 +19,20 @@ class MaskedAutoencoder(nn.Module):
         features = sum(widths)
         hidden, latent = max(96, features), max(32, features // 4)
         self.encoder = nn.Sequential(
-            nn.Linear(features + len(widths), hidden), nn.ReLU(), nn.Linear(hidden, latent)
+            nn.Linear(features + len(widths), hidden),
+            nn.ReLU(inplace=True),
+            nn.Linear(hidden, latent),
         )
         self.decoder = nn.Sequential(
-            nn.Linear(latent, hidden), nn.ReLU(), nn.Linear(hidden, features, bias=False)
+            nn.Linear(latent, hidden),
+            nn.ReLU(inplace=True),
+            nn.Linear(hidden, features, bias=False),
         )
 
     def forward(self, embeddings: Tensor, shown: Tensor) -> Tensor:
         """Reconstruct all of ``[n, D]`` from the blocks where `shown` ``[n, M]`` is true."""
-        visible = embeddings * expand_mask(shown, self.widths)
-        inputs = torch.cat([visible, (~shown).to(embeddings)], dim=1)
+        shown = shown.to(embeddings.dtype)
+        inputs = torch.cat([embeddings * expand_mask(shown, self.widths), 1 - shown], dim=-1)
         reconstruction: Tensor = self.decoder(self.encoder(inputs))
         return reconstruction
 

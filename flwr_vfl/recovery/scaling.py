@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from flwr_vfl.recovery.autoencoder import expand_mask
+from flwr_vfl.recovery.blocks import block_norms, expand_mask
 
 BOUND = 8.0
 _MOST_ROWS = 50_000
@@ -55,9 +55,14 @@ class BlockScaler(nn.Module):
 
     def forward(self, embeddings: Tensor, mask: Tensor) -> Tensor:
         """Return standardised, bounded embeddings, and zeros for absent blocks."""
-        blocks = (embeddings - self.centre).split(self.widths, dim=1)
-        short = torch.cat([_shorten(b, r) for b, r in zip(blocks, self.radius, strict=True)], 1)
+        offsets = embeddings - self.centre
+        shrink = self.radius / block_norms(offsets, self.widths).clamp_min(self.radius)
+        short = offsets * expand_mask(shrink, self.widths)
         return (short / self.spread).clamp(-BOUND, BOUND) * expand_mask(mask, self.widths)
+
+    def within_radius(self, embeddings: Tensor) -> Tensor:
+        """Return ``[n, M]``, true for the blocks that need no shortening."""
+        return block_norms(embeddings - self.centre, self.widths) <= self.radius
 
 
 def largest_quantile(values: Tensor, strata: Tensor, level: float) -> Tensor:
@@ -71,4 +76,5 @@ def quantile(values: Tensor, level: float) -> Tensor:
 
 
 def _shorten(rows: Tensor, radius: Tensor) -> Tensor:
-    return rows * (radius / rows.norm(dim=1, keepdim=True).clamp_min(radius))
+    lengths: Tensor = rows.norm(dim=1, keepdim=True)
+    return rows * (radius / lengths.clamp_min(radius))

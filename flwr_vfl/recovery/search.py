@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from flwr_vfl.recovery.autoencoder import expand_mask
+from flwr_vfl.recovery.blocks import block_norms, expand_mask
 from flwr_vfl.recovery.masked import MaskedAutoencoder
 from flwr_vfl.recovery.scaling import largest_quantile, quantile
 
@@ -19,6 +19,7 @@ _MOST_ROWS = 30_000
 _MOST_SETS = 32
 _MOST_PASSES = 8
 _CHUNK = 8192
+_STACKED_ROWS = 256
 _ENOUGH_FOR_A_STRATUM = 20
 
 
@@ -144,15 +145,17 @@ class SearchPurifier(nn.Module):
         """
         passes = min(len(self.widths), _MOST_PASSES)
         turns = torch.arange(len(self.widths), device=mask.device) % passes
-        guess = torch.zeros_like(bounded)
-        for turn in range(passes):
-            columns = expand_mask((turns == turn)[None], self.widths)
-            guess = torch.where(columns, self.autoencoder(bounded, mask & (turns != turn)), guess)
-        return exact - guess
+        hidden = (turns == torch.arange(passes, device=mask.device)[:, None])[:, None]
+        columns = expand_mask(hidden.to(bounded.dtype), self.widths)
+        parts = zip(bounded.split(_STACKED_ROWS), mask.split(_STACKED_ROWS), strict=True)
+        guesses = [
+            (self.autoencoder(rows, shown & ~hidden) * columns).sum(0) for rows, shown in parts
+        ]
+        return exact - torch.cat(guesses)
 
     def _scores(self, bounded: Tensor, exact: Tensor, mask: Tensor) -> Tensor:
         residual = self._left_out(bounded, exact, mask) @ self.whitening
-        return torch.stack([b.norm(dim=1) for b in residual.split(self.widths, 1)], 1) * mask
+        return block_norms(residual, self.widths) * mask
 
     def _whiten(self, residual: Tensor, mask: Tensor) -> None:
         # Honest embeddings are thin in most directions, and a forged one seldom is.

@@ -118,7 +118,7 @@ class BatchTeam(Team):
         return self._order[1][index]
 
     def _share(self, party: str, version: int) -> Tensor:
-        positions = self._positions[party][self.batch(version)]
+        positions: Tensor = self._positions[party][self.batch(version)]
         return positions[positions >= 0]
 
 

@@ -34,7 +34,7 @@ class Connection(Settings):
     """How to reach the parties. None of it changes what is learned, so a later run may differ."""
 
     matching: Matching = "private"
-    patience: float = Field(300, ge=0)
+    patience: float = Field(default=300, ge=0)
     continue_without: bool = False
     pins: dict[str, int] = Field(default_factory=dict)
     device: DeviceName = "auto"
@@ -51,12 +51,12 @@ class StrategySettings(LabelOptions, Connection):
 
     model: Name = "default"
     dataset: Name = "train"
-    threshold: float = Field(0.5, gt=0, lt=1)
-    validation_share: float = Field(0.1, ge=0, lt=1)
-    test_share: float = Field(0.2, ge=0, lt=1)
+    threshold: float = Field(default=0.5, gt=0, lt=1)
+    validation_share: float = Field(default=0.1, ge=0, lt=1)
+    test_share: float = Field(default=0.2, ge=0, lt=1)
 
     defense: Defense = "rvfr"
-    liars: int = Field(1, ge=0, le=4)
+    liars: int = Field(default=1, ge=0, le=4)
     trusted: Names = ()
     overrule: Literal["auto", "always", "never"] = "auto"
     label_epsilon: PositiveFloat | None = None
@@ -64,13 +64,13 @@ class StrategySettings(LabelOptions, Connection):
 
     schedule: Schedule = "epoch"
     batch_size: PositiveInt = 128
-    early_stopping: int = Field(3, ge=0)
+    early_stopping: int = Field(default=3, ge=0)
     head: Plugin = Reference(use="mlp")
     optimizer: Literal["adam", "sgd"] = "adam"
     learning_rate: PositiveFloat = 3e-3
     precision: Literal["float32", "float64"] = "float32"
     wire: Encoding = "int8"
-    max_width: int = Field(1024, ge=1, le=MAX_WIDTH)
+    max_width: int = Field(default=1024, ge=1, le=MAX_WIDTH)
 
     @model_validator(mode="after")
     def _leave_rows_to_train_on(self) -> Self:
@@ -89,10 +89,10 @@ class PredictionSettings(ReadOptions, Connection):
     model: Name = "default"
     dataset: Name = "train"
     certify: bool = False
-    threshold: float = Field(0.5, gt=0, lt=1)
+    threshold: float = Field(default=0.5, gt=0, lt=1)
     head: Plugin = Reference(use="mlp")
     hooks: tuple[Plugin, ...] = ()
-    patience: float = Field(60, ge=0)
+    patience: float = Field(default=60, ge=0)
     continue_without: bool = True
     timeout: PositiveFloat = 3600
 

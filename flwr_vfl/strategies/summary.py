@@ -20,13 +20,16 @@ _LITTLE = 0.25
 
 
 def score_model(model: ServerModel, data: Embedded, key: bytes) -> dict[str, Any]:
-    """Return the ``test``, ``certified``, ``parties`` and ``by_presence`` parts of the metrics."""
+    """Return the parts of the metrics that come from scoring held-out rows."""
     test, task, names = data.part(TEST), model.task, model.manifest.parties
+    held_out = data.part(VALIDATION)
+    scores = model.predict(held_out.blocks, held_out.mask).scores
+    metrics: dict[str, Any] = {"validation": task.measure(scores, held_out.targets)}
     if not len(test):
-        return {"test": {}, "parties": {name: {} for name in names}, "by_presence": []}
+        return metrics | {"test": {}, "parties": {}, "by_presence": []}
     outcome = model.predict(test.blocks, test.mask)
     suspected = outcome.suspects.sum(0) / test.mask.sum(0).clamp_min(1)
-    metrics: dict[str, Any] = {
+    metrics |= {
         "test": task.measure(outcome.scores, test.targets),
         "parties": {
             name: {"alone": score_alone(data, name, task, key), "suspected": float(rate)}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from flwr_vfl.recovery.descent import block_norms
+from flwr_vfl.recovery.blocks import block_norms
 from flwr_vfl.recovery.masked import MaskedAutoencoder
 from flwr_vfl.strategies.defenses.fitted import FittedHook
 from flwr_vfl.strategies.hooks import Blocks, Hook, HookContext, join, split_like

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from flwr_vfl.models.heads import draw_seed, fit_head, mlp_head
+from flwr_vfl.models.task import Task
 from flwr_vfl.randomness import derive_generator, seeded
-from flwr_vfl.recovery.autoencoder import expand_mask
+from flwr_vfl.recovery.blocks import expand_mask
 from flwr_vfl.recovery.consensus import ABSTAIN, Panels
 from flwr_vfl.recovery.scaling import quantile
 from flwr_vfl.strategies.defenses.fitted import FittedHook
@@ -78,6 +79,11 @@ class Consensus(FittedHook):
             fit_head(head, context.task, parts[0], parts[1], generator, checks=8)
             self._own.heads[index] = head.requires_grad_(False)
 
+    @property
+    def always_overrules(self) -> bool:
+        """Whether ordinary predictions follow the same rule as certified ones."""
+        return bool(self._own.enforced.all())
+
     def panel_scores(self, embeddings: Blocks, mask: Tensor) -> Tensor:
         """Return every panel's scores, ``[rows, panels, outputs]``."""
         joined = join(embeddings)
@@ -87,7 +93,7 @@ class Consensus(FittedHook):
         return torch.stack([head(features[:, columns]) for head, columns in pairs], dim=1)
 
     def after_head(self, scores: Tensor, context: HookContext) -> Tensor:
-        """Return the head's scores, or the panels' where they overrule it."""
+        """Return the head's scores, corrected where the panels overrule it."""
         if not len(self.panels):
             if context.certify and not context.task.is_regression:
                 context.certified = torch.zeros_like(context.mask[:, 0])
@@ -107,10 +113,14 @@ class Consensus(FittedHook):
             return self._confine(scores, panels, context)
         return self._overrule(scores, panels, context)
 
+    def _heard(self, context: HookContext) -> Tensor:
+        # Only a block's own size may silence it. If others could, a liar could silence the honest.
+        return context.received_mask & self.scaler.within_radius(join(context.received))
+
     def _overrule(self, scores: Tensor, panels: Tensor, context: HookContext) -> Tensor:
         task, mask = context.task, context.received_mask
         votes = task.decide(panels.flatten(0, 1)).view(panels.shape[:2])
-        verdicts, decided = self.panels.verdicts(votes, mask), task.decide(scores)
+        verdicts, decided = self.panels.verdicts(votes, self._heard(context)), task.decide(scores)
         if context.phase == "calibrate":
             self._choose_hypotheses(verdicts, decided, context)
         if context.certify:
@@ -119,14 +129,11 @@ class Consensus(FittedHook):
             verdicts = verdicts.where(self._own.enforced, ABSTAIN)
         verdict, hypothesis = verdicts.max(1)
         overruled = ((verdict != ABSTAIN) & (verdict != decided))[:, None]
-        # Each of these panels ranks the verdict first, so their mean does too.
-        free = self.panels.free.to(panels)[hypothesis, :, None]
-        agreed = (panels * free).sum(1) / free.sum(1)
         if self.panels.accused.sum(1).max() == self.liars:
             alone = (verdicts != ABSTAIN).sum(1, keepdim=True) == 1
             accused = self.panels.accused.to(mask.device)[hypothesis] & mask
             context.suspects = context.suspects | (accused & overruled & alone)
-        return torch.where(overruled, agreed, scores)
+        return torch.where(overruled, _just_winning(scores, verdict.clamp_min(0), task), scores)
 
     def _choose_hypotheses(self, verdicts: Tensor, decided: Tensor, context: HookContext) -> None:
         targets = context.targets
@@ -147,11 +154,12 @@ class Consensus(FittedHook):
             context.notes.append(
                 f"The other parties cannot stand in for {', '.join(names)}: letting them overrule "
                 f"would cost up to {100 * cost.max():.1f} points of balanced accuracy. So a "
-                "careful lie from there can steer predictions, unless you predict with --certify."
+                "careful lie from there can change the predicted class, unless you predict with "
+                "--certify. Any party's careful lie can move the probabilities."
             )
 
     def _confine(self, scores: Tensor, panels: Tensor, context: HookContext) -> Tensor:
-        low, high = self.panels.ranges(panels, context.received_mask)
+        low, high = self.panels.ranges(panels, self._heard(context))
         if context.phase == "calibrate":
             assert context.targets is not None
             targets = context.targets[:, None]
@@ -167,3 +175,11 @@ class Consensus(FittedHook):
             return scores
         # Any two ranges share a panel's value, so together they always leave room.
         return scores.clamp((low - self._own.slack).amax(1), (high + self._own.slack).amin(1))
+
+
+def _just_winning(scores: Tensor, classes: Tensor, task: Task) -> Tensor:
+    """Raise each row's class just above the others, keeping the rows in the head's order."""
+    scores = scores.log_softmax(1).clamp_min(-1e3)
+    shifted = task.shift(scores)
+    behind = shifted.amax(1, keepdim=True) - shifted.gather(1, classes[:, None])
+    return scores.scatter_add(1, classes[:, None], behind + 0.01 + 0.01 / (1 + behind))
