@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from flwr_vfl.clients.settings import Party
     from flwr_vfl.errors import VflError
     from flwr_vfl.jobs.job import Job
+    from flwr_vfl.jobs.label_holder import server_app
     from flwr_vfl.jobs.prediction import predict
     from flwr_vfl.jobs.simulation import simulated_party_app
     from flwr_vfl.jobs.training import train
@@ -32,6 +33,7 @@ __all__ = [
     "party_app",
     "predict",
     "predict_on_grid",
+    "server_app",
     "simulated_party_app",
     "train",
 ]
@@ -48,6 +50,7 @@ _HOMES = {
     "party_app": "clients.app",
     "predict": "jobs.prediction",
     "predict_on_grid": "strategies.prediction",
+    "server_app": "jobs.label_holder",
     "simulated_party_app": "jobs.simulation",
     "train": "jobs.training",
 }

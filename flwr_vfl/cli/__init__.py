@@ -7,6 +7,7 @@ import typer
 from flwr_vfl.cli.check import check
 from flwr_vfl.cli.console import show_progress
 from flwr_vfl.cli.demo import demo
+from flwr_vfl.cli.deployment import log, new, run, serve
 from flwr_vfl.cli.predict import predict
 from flwr_vfl.cli.train import train
 from flwr_vfl.errors import VflError
@@ -17,7 +18,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, check, train, predict):
+for command in (demo, check, train, predict, new, run, serve, log):
     app.command()(command)
 
 

@@ -2,16 +2,11 @@
 
 from pathlib import Path
 
-from flwr.app import Context
-
 from flwr_vfl.clients.node import PartyNode
 from flwr_vfl.clients.settings import Party
 from flwr_vfl.clients.store import Store
-from flwr_vfl.errors import InputError
 from flwr_vfl.protocol.messages import Name
 from flwr_vfl.settings import read_toml
-
-NODE_CONFIG_KEY = "vfl-party"
 
 
 class PartyFile(Party):
@@ -29,16 +24,3 @@ def load_party(path: Path) -> PartyNode:
     data = {name: path.parent / Path(file).expanduser() for name, file in party.datasets.items()}
     store = Store(path.parent / party.store.expanduser())
     return PartyNode(party.name, party.model_copy(update={"data": data}), store)
-
-
-def party_of_node(context: Context) -> PartyNode:
-    """Return this SuperNode's party. Run config is the submitter's, so it is never consulted.
-
-    The file is read for every message, so a new data set needs no restart.
-    """
-    if NODE_CONFIG_KEY not in context.node_config:
-        raise InputError(
-            f"This SuperNode is not a party. Start it with --node-config "
-            f"'{NODE_CONFIG_KEY}=\"party.toml\"' to make it one."
-        )
-    return load_party(Path(str(context.node_config[NODE_CONFIG_KEY])))

@@ -108,7 +108,7 @@ class PartyModel:
             embeddings = hook.on_release(embeddings, context)
         limits, version = self.settings, ""
         if limits.max_versions is not None:
-            version = self.digest(*((self.step, *context.ids) if batch else ()))
+            version = self.digest(self.step, *context.ids) if batch else self.digest()
             self.store.count_version(version, limits.max_versions)
         if limits.clip is not None:
             key = derive_key(self.store.secret, "noise")

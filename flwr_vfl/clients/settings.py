@@ -27,7 +27,7 @@ class PartySettings(ReadOptions):
     """
 
     bottom: Plugin = Reference(use="mlp")
-    width: int | None = Field(None, ge=1, le=MAX_WIDTH)
+    width: int | None = Field(default=None, ge=1, le=MAX_WIDTH)
     rotation: Literal["auto", "input", "cut", "both", "none"] = "auto"
     rotation_width: PositiveInt | None = None
     optimizer: Literal["adam", "invariant-adam", "sgd"] = "adam"
@@ -38,8 +38,8 @@ class PartySettings(ReadOptions):
 
     privacy: Literal["off", "moderate", "strict"] = "off"
     clip: PositiveFloat | None = None
-    noise: float = Field(0.0, ge=0)
-    decorrelation: float = Field(0.0, ge=0)
+    noise: float = Field(default=0.0, ge=0)
+    decorrelation: float = Field(default=0.0, ge=0)
     max_versions: PositiveInt | None = None
 
     allow: Literal["both", "train", "predict"] = "both"

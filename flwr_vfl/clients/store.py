@@ -5,6 +5,7 @@ import os
 import secrets
 import shutil
 import time
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -62,6 +63,15 @@ class Store:
         """Delete all matches, once no run can still need one."""
         shutil.rmtree(self.folder / "matches", ignore_errors=True)
 
+    def count_ids(self, run: int, query: str, asked: int) -> int:
+        """Record that `run` made `query`, and return how many ids it has asked about in all."""
+        path = self.folder / "matches" / f"run-{run}.safetensors"
+        queries = storage.load(path, "queries")[0]["asked"] if path.exists() else {}
+        queries[query] = asked
+        self._create()
+        storage.save(path, "queries", {"asked": queries})
+        return int(sum(queries.values()))
+
     def count_version(self, version: str, limit: int) -> None:
         """Record that `version` is released, unless it would be one more than `limit`.
 
@@ -83,11 +93,17 @@ class Store:
         """Append one line of JSON to the party's own log."""
         self._create()
         entry = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "event": event, **details}
-        handle = os.open(self.log_path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        try:
-            os.write(handle, f"{json.dumps(entry)}\n".encode())
-        finally:
-            os.close(handle)
+        handle = os.open(self.log_path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+        with os.fdopen(handle, "a+b") as file:
+            file.seek(max(0, self.log_size - 1))
+            # A line that a crash tore must not take this one with it.
+            start = "" if file.read(1) in (b"", b"\n") else "\n"
+            file.write(f"{start}{json.dumps(entry)}\n".encode())
+
+    def note(self, notes: Iterable[str | None]) -> None:
+        """Log what the party's owner should know about its data or its bottom."""
+        for note in dict.fromkeys(filter(None, notes)):
+            self.log("note", text=note)
 
     def read_log(self, event: str, offset: int = 0) -> list[dict[str, Any]]:
         """Return the entries of one kind from byte `offset` on, skipping any torn by a crash."""

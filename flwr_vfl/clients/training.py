@@ -5,6 +5,7 @@ same next version again, and going back to an earlier version needs no message o
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -56,7 +57,9 @@ class Training:
     def step(self, request: Step) -> Embeddings:
         """Learn from a gradient, and release the next version's embeddings."""
         self._check_batch(request.batch)
-        self._go_to(request.version)
+        if self._in_memory != request.version:
+            self._load(request.version, with_optimizer=True)
+            self._in_memory = request.version
         model = self.model
         rows = model.record.train_rows if self._batch is None else len(self._batch)
         gradient = request.gradient.to(model.example)
@@ -86,7 +89,7 @@ class Training:
         if model.record.final is None:
             # The version in memory has already run its next batch through BatchNorm.
             self._in_memory = None
-            self._go_to(request.version)
+            self._load(request.version, with_optimizer=False)
         elif model.record.final != request.version:
             raise RefusedError(Refusal.FINISHED)
         test = slice(self._validation.stop, None)
@@ -96,12 +99,12 @@ class Training:
             model.embed("test", self._ids[test], self._inputs[test]),
         ]
         if model.record.final is None:
-            model.record.final = request.version
+            record = replace(model.record, final=request.version)
             final = {"rows": self._rows, "epoch": torch.tensor(model.epoch)} | model.hook_state()
-            model.record.save(
-                model.folder, final | storage.nest("weights", model.bottom.state_dict())
-            )
-            self._delete_versions(keep=set())
+            record.save(model.folder, final | storage.nest("weights", model.bottom.state_dict()))
+            # Only now, or a failed save would be taken for done when the request comes again.
+            model.record = record
+        self._delete_versions(keep=set())
         fitting = [block for block in blocks if block.shape[1:] == blocks[0].shape[1:]]
         return Embeddings(width=model.width, embeddings=torch.cat(fitting), weights=model.digest())
 
@@ -117,7 +120,7 @@ class Training:
         self._batch, self._sent = batch, None
         # Taken before the next batch's pass. A new process repeats that pass from this state,
         # so the backward pass matches what was sent, and statistics update once.
-        state = training_state(model.bottom, self._learner.optimizer) if store else {}
+        state = self._state() if store else {}
         if validate:
             part = self._validation
             validation = model.embed("validation", self._ids[part], self._inputs[part])
@@ -134,6 +137,13 @@ class Training:
         self._in_memory = model.step
         return Embeddings(width=model.width, embeddings=embeddings, validation=validation)
 
+    def _state(self) -> dict[str, Tensor]:
+        if self.model.step:
+            return training_state(self.model.bottom, self._learner.optimizer)
+        # There are no moments yet, and a process's first optimiser costs seconds of imports.
+        weights = self.model.bottom.state_dict()
+        return storage.nest("weights", {key: value.clone() for key, value in weights.items()})
+
     def _forward(self) -> tuple[PartyContext, Tensor]:
         assert self._batch is not None
         ids = [self._ids[row] for row in self._batch.tolist()]
@@ -145,16 +155,17 @@ class Training:
             gradient = hook.on_gradients(gradient, context)
         return gradient
 
-    def _go_to(self, version: int) -> None:
-        if self._in_memory == version:
-            return
+    def _load(self, version: int, *, with_optimizer: bool) -> None:
         if not self._path(version).exists():
             raise RefusedError(Refusal.LOST_STATE, f"Version {version} is not in the store.")
         fields, state = storage.load(self._path(version), "party version")
-        load_training_state(self.model.bottom, self._learner.optimizer, state)
+        if with_optimizer:
+            load_training_state(self.model.bottom, self._learner.optimizer, state)
+        else:
+            self.model.bottom.load_state_dict(storage.unnest("weights", state))
         self.model.load_hook_state(state)
         self.model.step, self.model.epoch = version, fields["epoch"]
-        self._in_memory, self._batch, self._sent = version, state.get("batch"), None
+        self._batch, self._sent = state.get("batch"), None
 
     def _check_batch(self, batch: Tensor | None) -> None:
         record = self.model.record
@@ -167,8 +178,9 @@ class Training:
         return self.model.folder / f"version-{version}.safetensors"
 
     def _delete_versions(self, keep: set[int]) -> None:
-        for path in set(self.model.folder.glob("version-*")) - set(map(self._path, keep)):
-            path.unlink()
+        # The pattern also finds the drafts that a kill during a save leaves behind.
+        for path in set(self.model.folder.glob("*version-*")) - set(map(self._path, keep)):
+            path.unlink(missing_ok=True)
 
 
 def check_positions(positions: Tensor, count: int) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from flwr_vfl.protocol.messages import Match, Matches, Matching
-from flwr_vfl.storage import pack_json, unpack_json
+from flwr_vfl.storage import pack_json
 
 
 def query_fields(ids: Sequence[str], matching: Matching, key: bytes) -> dict[str, torch.Tensor]:
@@ -20,14 +20,18 @@ def query_fields(ids: Sequence[str], matching: Matching, key: bytes) -> dict[str
     return {"blinded": torch.from_numpy(psi.blind(ids, key))}
 
 
+def query_bytes(request: Match) -> bytes:
+    """Return the ids of `request` as they travelled."""
+    query = request.ids if request.blinded is None else request.blinded
+    return b"" if query is None else query.numpy().tobytes()
+
+
 def query_size(request: Match) -> int:
     """Return how many ids `request` asks about, without building them."""
     if request.blinded is not None:
         return len(request.blinded)
-    if request.ids is None:
-        raise ValueError("a match without ids")
     # Each id has two quotes, and those inside it are escaped.
-    text = request.ids.numpy().tobytes()
+    text = query_bytes(request)
     return (text.count(b'"') - text.replace(b"\\\\", b"").count(b'\\"')) // 2
 
 
@@ -39,7 +43,7 @@ def answer_query(request: Match, ids: Sequence[str], key: bytes) -> tuple[Matche
         reblinded, offered, order = psi.answer(request.blinded.numpy(), ids, key)
         points = {"reblinded": torch.from_numpy(reblinded), "offered": torch.from_numpy(offered)}
         return Matches(rows=len(ids), **points), order
-    asked = unpack_json(request.ids) if request.ids is not None else None
+    asked = json.loads(query_bytes(request).decode())
     if not isinstance(asked, list) or not all(isinstance(id_, str) for id_ in asked):
         raise ValueError("the ids are not a list of text")
     row_of = {id_: row for row, id_ in enumerate(ids)}

@@ -10,9 +10,9 @@ import torch
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from torch import Tensor
 
+from flwr_vfl.protocol import envelope
 from flwr_vfl.protocol.encoding import Encoding
 
-PROTOCOL_VERSION = 1
 MAX_WIDTH = 65_536
 # Names become folders, and are joined by "|" in the predictions file.
 NAME_PATTERN = r"^\w(?:[\w .+()&,@=-]{0,62}[\w+)-])?$"
@@ -88,14 +88,14 @@ class Request(Payload):
 class Hello(Request):
     """Ask a node which party it is. It goes to every node, so it carries nothing."""
 
-    message_type = "query.vfl_hello"
+    message_type = envelope.HELLO
     reply = Greeting
 
 
 class Match(Request):
     """Match ids, given as JSON text (`ids`) or blinded, against one of the party's data sets."""
 
-    message_type = "query.vfl_match"
+    message_type = envelope.MATCH
     reply = Matches
 
     token: Digest
@@ -133,7 +133,7 @@ class Start(TrainingRequest):
         Under the batch schedule, positions among the training rows to embed first.
     """
 
-    message_type = "train.vfl_start"
+    message_type = envelope.START
 
     schedule: Schedule
     encoding: Encoding
@@ -157,7 +157,7 @@ class Step(TrainingRequest):
         The share of its own learning rate that the party is asked to use.
     """
 
-    message_type = "train.vfl_step"
+    message_type = envelope.STEP
 
     version: Count
     gradient: Annotated[Tensor, _of(2, torch.float32, torch.float64)]
@@ -170,7 +170,7 @@ class Step(TrainingRequest):
 class Finish(TrainingRequest):
     """Freeze the bottom at `version`, and embed every matched row with it."""
 
-    message_type = "evaluate.vfl_finish"
+    message_type = envelope.FINISH
 
     version: Count
 
@@ -178,7 +178,7 @@ class Finish(TrainingRequest):
 class Predict(ModelRequest):
     """Embed rows found by the match `token` with a finished model."""
 
-    message_type = "evaluate.vfl_predict"
+    message_type = envelope.PREDICT
 
     token: Digest
     handles: Rows

@@ -2,6 +2,8 @@
 
 from enum import IntEnum
 
+from flwr.app import Error, Message
+
 
 class Refusal(IntEnum):
     """A party's error codes. They start at 100 to stay clear of Flower's own."""
@@ -33,6 +35,10 @@ class Refusal(IntEnum):
         """Whether the same request could succeed if it were sent again."""
         return self in (Refusal.FAILED, Refusal.MALFORMED)
 
+    def reply_to(self, message: Message) -> Message:
+        """Return the reply that carries this code and its sentence, and nothing else."""
+        return Message(Error(int(self), self.sentence), reply_to=message)
+
 
 _SENTENCES = {
     Refusal.FAILED: "it failed while answering. Its own log has the detail.",
@@ -41,7 +47,7 @@ _SENTENCES = {
     Refusal.BAD_DATA: "it cannot use its data, settings or store. Its own log has the detail.",
     Refusal.UNKNOWN_DATASET: "it lists no data set of that name. Ask it which names it offers.",
     Refusal.DATA_CHANGED: "its data changed during this run. Restore the file, or start anew.",
-    Refusal.UNKNOWN_MODEL: "its store does not hold this model. Point it at the one that trained it.",
+    Refusal.UNKNOWN_MODEL: "its store lacks this model. Point it at the one that trained it.",
     Refusal.OTHER_MODEL: "its store is from another model. Point it at the one that trained this.",
     Refusal.FINISHED: "the model is finished and takes no more gradients. Train a new one.",
     Refusal.LATE: "it has already seen a later request. Stop any other run of this model.",

@@ -26,8 +26,8 @@ class RayOptions(Settings):
     """The resources of a simulation on Ray. GPU shares may be fractions."""
 
     party_cpus: PositiveFloat = 1
-    party_gpus: float = Field(0, ge=0)
-    server_gpus: float = Field(0, ge=0, le=1)
+    party_gpus: float = Field(default=0, ge=0)
+    server_gpus: float = Field(default=0, ge=0, le=1)
     ray_address: str | None = None
 
 
@@ -128,7 +128,9 @@ def _check_shared_disk(folder: Path) -> None:
     try:
         for machine in machines:
             there = NodeAffinitySchedulingStrategy(machine["NodeID"], soft=False)
-            probe = ray.remote(num_cpus=0, scheduling_strategy=there)(lambda: marker.exists())
+            probe = ray.remote(lambda: marker.exists()).options(
+                num_cpus=0, scheduling_strategy=there
+            )
             if not ray.get(probe.remote()):
                 raise InputError(
                     f"The Ray node {machine['NodeManagerAddress']} cannot see {folder}. Simulated "

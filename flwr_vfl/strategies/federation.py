@@ -9,9 +9,10 @@ from flwr.serverapp import Grid
 
 from flwr_vfl.errors import PartyError
 from flwr_vfl.protocol.encoding import Encoding
+from flwr_vfl.protocol.envelope import verify
 from flwr_vfl.protocol.messages import Request
 from flwr_vfl.protocol.refusals import Refusal
-from flwr_vfl.protocol.wire import address, pack, size_of, verify
+from flwr_vfl.protocol.wire import address, pack, size_of
 from flwr_vfl.strategies import logger
 from flwr_vfl.strategies.roster import Roster
 from flwr_vfl.strategies.settings import Connection
@@ -21,6 +22,7 @@ UNREACHABLE = "unreachable"
 _MAX_REFUSALS = 4
 _LONGEST_PAUSE_SECONDS = 0.25
 _GRACE_SECONDS = 10.0
+_UNCLAIMED = "no node took its name within {:g} s. Check its SuperNode, and the name in party.toml."
 _REFUSALS = {int(refusal): refusal for refusal in Refusal}
 
 
@@ -30,6 +32,7 @@ class _Delivery:
 
     message: Message
     id: str = ""
+    node: int = 0
     sent_at: float = 0.0
     failing_since: float | None = None
     refusals: int = 0
@@ -54,7 +57,7 @@ class Federation:
     ) -> None:
         self._grid, self._parties, self._timeout = grid, list(parties), timeout
         self._patience, self._tolerant = connection.patience, connection.continue_without
-        self._roster = Roster(grid, parties, connection.pins, connection.patience)
+        self._roster = Roster(grid, parties, connection.pins, connection.patience, timeout)
         self.absent: dict[str, str] = {}
         self.exchanges = self.bytes = 0
 
@@ -68,14 +71,17 @@ class Federation:
         roster, began = self._roster, time.monotonic()
         self.exchanges += 1
         while missing := [party for party in self.present if party not in roster.nodes]:
-            roster.call(self._timeout)
+            roster.call()
             self._poll({}, began)
             if time.monotonic() - began > self._patience and not self._greeting_due(began):
                 for party in (party for party in missing if party not in roster.nodes):
-                    self._give_up(party, f"no node took its name within {self._patience:g} s.")
+                    self._give_up(party, _UNCLAIMED.format(self._patience))
         # A second node with one of the names may be a little slower than the first.
         found = time.monotonic()
         while roster.unanswered and time.monotonic() - found < min(_GRACE_SECONDS, self._timeout):
+            self._poll({}, found)
+        while roster.rivals:
+            roster.call()
             self._poll({}, found)
 
     def address(self, requests: Mapping[str, Request], encoding: Encoding) -> list[Message]:
@@ -124,15 +130,14 @@ class Federation:
         if delivery.failing_since is not None and now - delivery.failing_since > self._patience:
             self._give_up(party, f"it gave no usable answer for {self._patience:g} s.")
         elif party not in self._roster.nodes:
-            self._roster.call(self._timeout)
+            self._roster.call()
         else:
-            message = delivery.message
-            if delivery.failing_since is not None:
-                kind, node = message.metadata.message_type, self._roster.nodes[party]
-                message = address(message.content, kind, node)
+            message, node = delivery.message, self._roster.nodes[party]
+            if delivery.node or message.metadata.dst_node_id != node:
+                message = address(message.content, message.metadata.message_type, node)
             self.bytes += size_of(message.content)
             delivery.id = next(iter(self._grid.push_messages([message])), "")
-            delivery.sent_at = time.monotonic()
+            delivery.node, delivery.sent_at = node, time.monotonic()
             if not delivery.id:
                 self._fail(party, delivery, "has left the SuperLink")
 
@@ -165,7 +170,7 @@ class Federation:
             self._fail(party, delivery, f"failed with Flower's error code {reply.error.code}")
         elif refusal.may_pass and delivery.refusals < _MAX_REFUSALS:
             delivery.refusals += 1
-            delivery.id, delivery.failing_since = "", time.monotonic()
+            delivery.id = ""
         elif refusal.may_pass:
             self._give_up(party, refusal.sentence, refusal.name)
         else:
@@ -179,7 +184,7 @@ class Federation:
             logger.warning("The party '%s' %s. Looking for it again.", party, what)
             delivery.failing_since = time.monotonic()
         delivery.id = ""
-        self._roster.forget(party)
+        self._roster.forget(party, delivery.node)
 
     def _greeting_due(self, began: float) -> bool:
         """Whether a node may still be starting the process that answers its first greeting."""

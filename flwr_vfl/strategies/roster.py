@@ -7,9 +7,10 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from flwr_vfl.errors import PartyError
+from flwr_vfl.protocol.envelope import ProtocolVersionError, parse_header
 from flwr_vfl.protocol.messages import Greeting, Hello
 from flwr_vfl.protocol.refusals import Refusal
-from flwr_vfl.protocol.wire import ProtocolVersionError, address, pack, parse_header, unpack
+from flwr_vfl.protocol.wire import address, pack, unpack
 from flwr_vfl.strategies import logger
 
 _ASK_AGAIN_SECONDS = 30.0
@@ -25,61 +26,103 @@ class Roster:
         when the SuperLink authenticates nodes.
     patience : float
         How long a party is searched for. Nodes that gave no name are asked a few times within it.
+    timeout : float
+        How long the answer to one greeting is waited for.
+
+    Attributes
+    ----------
+    unanswered : dict
+        The node of each greeting that is on its way, by the message's id.
+    rivals : dict
+        For a party, a second node that claimed its name. A SuperLink lists a killed node for
+        another minute, so that is a restart unless the first node answers again.
     """
 
     def __init__(
-        self, grid: Grid, parties: Iterable[str], pins: Mapping[str, int], patience: float
+        self,
+        grid: Grid,
+        parties: Iterable[str],
+        pins: Mapping[str, int],
+        patience: float,
+        timeout: float,
     ) -> None:
-        self._grid, self._parties, self._pins = grid, set(parties), pins
+        self._grid, self._parties, self._pins, self._timeout = grid, set(parties), pins, timeout
         self._interval = min(_ASK_AGAIN_SECONDS, patience / 10)
         self.nodes: dict[str, int] = {}
         self.names: dict[int, str] = {}
         self.unanswered: dict[str, int] = {}
+        self.rivals: dict[str, int] = {}
         self._asked_at: dict[int, float] = {}
 
-    def forget(self, party: str) -> None:
-        """Stop believing that the party is where it was."""
-        self._asked_at.pop(self.nodes.pop(party, 0), None)
+    def forget(self, party: str, node: int) -> None:
+        """Stop believing that the party is on `node`. A rival for its name takes over."""
+        if self.nodes.get(party) != node:
+            return
+        del self.nodes[party]
+        self.unanswered = {id_: asked for id_, asked in self.unanswered.items() if asked != node}
+        self._asked_at.pop(node, None)
+        if party in self.rivals:
+            self._seat(party, self.rivals.pop(party))
 
-    def call(self, timeout: float) -> None:
+    def call(self) -> None:
         """Greet every node that is not known to be a party, and has no greeting on its way."""
         now = time.monotonic()
-        self.unanswered = {
-            id_: node
-            for id_, node in self.unanswered.items()
-            if now - self._asked_at.get(node, -timeout) < timeout
-        }
-        busy = {*self.nodes.values(), *self.unanswered.values()}
+        for id_, node in list(self.unanswered.items()):
+            if now - self._asked_at[node] >= self._timeout:
+                del self.unanswered[id_]
+                self._silent(node)
+        busy = {*self.nodes.values(), *self.rivals.values(), *self.unanswered.values()}
         for node in self._grid.get_node_ids():
-            if node in busy or now - self._asked_at.get(node, -self._interval) < self._interval:
-                continue
-            self._asked_at[node] = now
-            for id_ in self._grid.push_messages([address(pack(Hello()), Hello.message_type, node)]):
-                if id_:
-                    self.unanswered[id_] = node
+            rested = node not in self._asked_at or now - self._asked_at[node] >= self._interval
+            if node not in busy and rested:
+                self._greet(node)
 
     def hear(self, reply: Message) -> None:
         """Take in the reply to a greeting."""
         node = self.unanswered.pop(reply.metadata.reply_to_message_id)
-        if reply.has_error():
+        party = None if reply.has_error() else self._claim(reply, node)
+        if party != self.names.get(node):
+            self._silent(node)
+        if party is None:
             return
-        try:
-            party = unpack(Greeting, reply.content).party
-        except ProtocolVersionError as error:
-            self._refuse_version(node, error)
-            return
-        except ValueError:
-            return
-        if not self._may_claim(party, node):
-            return
-        if self.nodes.setdefault(party, node) != node:
+        if party not in self.nodes:
+            self._seat(party, node)
+        elif self.nodes[party] == node and party in self.rivals:
             raise PartyError(
-                f"Two nodes claim to be the party '{party}': {self.nodes[party]} and {node}. Stop "
+                f"Two nodes claim to be the party '{party}': {node} and {self.rivals[party]}. Stop "
                 "one, or pin the name to its node with 'pins'.",
                 party,
                 "duplicate",
             )
-        self.names[node] = party
+        elif self.nodes[party] != node and party not in self.rivals:
+            self.rivals[party] = node
+            self._greet(self.nodes[party])
+
+    def _seat(self, party: str, node: int) -> None:
+        self.nodes[party], self.names[node] = node, party
+
+    def _greet(self, node: int) -> None:
+        self._asked_at[node] = time.monotonic()
+        message = address(pack(Hello()), Hello.message_type, node)
+        if id_ := next(iter(self._grid.push_messages([message])), ""):
+            self.unanswered[id_] = node
+        else:
+            self._silent(node)
+
+    def _silent(self, node: int) -> None:
+        if (party := self.names.get(node)) in self.rivals:
+            self.forget(party, node)
+
+    def _claim(self, reply: Message, node: int) -> str | None:
+        """Return the party that `node` says it is, if it may be that party."""
+        try:
+            party = unpack(Greeting, reply.content).party
+        except ProtocolVersionError as error:
+            self._refuse_version(node, error)
+            return None
+        except ValueError:
+            return None
+        return party if self._may_claim(party, node) else None
 
     def _may_claim(self, party: str, node: int) -> bool:
         if party in self._parties and self._pins.get(party, node) != node:

@@ -1,0 +1,97 @@
+"""``flwr-vfl new``, ``run``, ``serve`` and ``log``: the commands of a deployment."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from flwr_vfl.cli import options
+from flwr_vfl.cli.console import print_notes, print_table, printable
+
+_MODEL_DIGITS = 8
+
+
+def new(
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for the deployment.")],
+    job: options.JobFile = None,
+    labels: options.Labels = None,
+    target: options.Target = None,
+    id_: options.Id = None,
+    party: options.Parties = None,
+    superlink: Annotated[
+        str, Option(metavar="HOST:PORT", help="Where the parties reach the SuperLink.")
+    ] = "127.0.0.1:8000",
+    set_: options.Set = None,
+) -> None:
+    """Write a Flower App and each side's settings for a job, and print each side's commands."""
+    parties = {name: {"data": file} for name, file in options.party_files(party).items()}
+    keys = options.given(set_, labels=labels, target=target, id=id_, parties=parties, out=out)
+    described = options.job_from(job, keys)
+    from flwr_vfl.jobs.scaffold import write_deployment
+
+    commands = write_deployment(described, superlink)
+    print(f"Wrote {out}. Its README.md repeats these steps.\n\n{commands}", end="")
+
+
+def run(
+    app: Annotated[str, Argument(help="The folder of the Flower App.")] = ".",
+    superlink: Annotated[str | None, Argument(help="A connection in Flower's config.")] = None,
+    run_config: Annotated[
+        list[str] | None,
+        Option("--run-config", "-c", metavar="'KEY=VALUE ...'", help="As for flwr run."),
+    ] = None,
+    federation: Annotated[str | None, Option(metavar="ID", help="As for flwr run.")] = None,
+) -> None:
+    """Like flwr run --stream, but fail with the reason if the run fails."""
+    from flwr_vfl.jobs.submission import submit
+
+    passed = [f"--run-config={config}" for config in run_config or []]
+    passed += [f"--federation={federation}"] if federation else []
+    submit(app, superlink, passed, lambda line: print(printable(line), flush=True))
+
+
+def serve(
+    file: Annotated[Path, Argument(metavar="PARTY.toml", help="The party's own settings.")],
+    port: Annotated[int, Option(min=1, max=65535, help="The SuperNode's own --port.")] = 9094,
+) -> None:
+    """Answer for a SuperNode with --isolation process, running only the code installed here."""
+    from flwr_vfl.jobs.serving import serve_party
+
+    serve_party(file, port)
+
+
+def log(
+    party: Annotated[Path, Argument(metavar="PARTY.toml|STORE", help="The party, or its store.")],
+) -> None:
+    """Show what a party was asked, what it released, and what it refused. Times are UTC."""
+    from flwr_vfl.jobs.releases import releases, store_at
+
+    store = store_at(party)
+    print_table(
+        ("matched at", "to", "data set", "ids asked"),
+        [
+            (_clock(entry["time"]), entry["purpose"], entry["dataset"], f"{entry['ids_asked']:,}")
+            for entry in store.read_log("match")
+        ],
+        left=3,
+    )
+    print_table(
+        ("released from", "until", "model", "rows of", "times", "embeddings", "width", "noise"),
+        [
+            (
+                *(_clock(group.first), _clock(group.last), group.model[:_MODEL_DIGITS]),
+                *(group.phase, f"{group.times:,}", f"{group.rows:,}", group.width, group.noise),
+            )
+            for group in releases(store)
+        ],
+        left=4,
+    )
+    for entry in store.read_log("refusal"):
+        lines = entry["detail"].strip().splitlines()
+        detail = lines[-1] if lines[0].startswith("Traceback") else " ".join(lines)
+        print(printable(f"Refused {entry['request']} at {_clock(entry['time'])}: {detail}"))
+    print_notes(dict.fromkeys(entry["text"] for entry in store.read_log("note")))
+
+
+def _clock(time: str) -> str:
+    return time.replace("T", " ").removesuffix("+00:00")

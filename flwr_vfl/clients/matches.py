@@ -1,0 +1,86 @@
+"""A party's side of id matching, and the rows that a later request's handles stand for."""
+
+import hashlib
+import hmac
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from flwr_vfl.clients.dataset import Dataset
+from flwr_vfl.clients.settings import Party
+from flwr_vfl.clients.store import Store
+from flwr_vfl.clients.training import check_positions
+from flwr_vfl.errors import InputError
+from flwr_vfl.protocol.matching import answer_query, prove_ids, query_bytes, query_size
+from flwr_vfl.protocol.messages import Match, Matches, Predict, Start
+from flwr_vfl.protocol.refusals import Refusal, RefusedError
+from flwr_vfl.randomness import derive_key
+
+if TYPE_CHECKING:
+    from flwr_vfl.data.table import Table
+
+
+class Matcher:
+    """The only way from a request to a party's rows."""
+
+    def __init__(self, name: str, party: Party, store: Store) -> None:
+        self._name, self._party, self._store = name, party, store
+        self._datasets: dict[str, Dataset] = {}
+
+    def dataset(self, name: str) -> Dataset:
+        """Return one of the party's data sets."""
+        if name not in self._datasets:
+            self._datasets[name] = Dataset(self._name, self._party, name)
+        return self._datasets[name]
+
+    def answer(self, request: Match, run: int) -> Matches:
+        """Say which of the ids the party holds, and remember what each handle stands for."""
+        if request.blinded is None and self._party.private_matching_only:
+            raise RefusedError(Refusal.NEEDS_PRIVATE_MATCHING)
+        if (request.ids is None) == (request.blinded is None):
+            raise RefusedError(Refusal.MALFORMED, "A match needs plain ids or blinded ones.")
+        dataset, asked = self.dataset(request.dataset), self._count(request, run)
+        fingerprint, ids = dataset.fingerprint(), dataset.table.ids.tolist()
+        key = derive_key(self._store.secret, "matching", request.token)
+        try:
+            reply, rows = answer_query(request, ids, key)
+        except (ValueError, RecursionError) as error:
+            raise RefusedError(Refusal.MALFORMED, f"A malformed query: {error}") from error
+        fields = {"purpose": request.purpose, "dataset": dataset.name}
+        saved = fields | {"fingerprint": fingerprint, "asked": asked}
+        self._store.save_match(request.token, saved, torch.from_numpy(rows))
+        self._store.log("match", **fields, ids_asked=asked)
+        return reply
+
+    def rows(
+        self, request: Start | Predict, token: str, purpose: str
+    ) -> tuple[dict[str, Any], Tensor, "Table"]:
+        """Return the match `token`, and the rows that the request's handles stand for."""
+        match, rows = self._store.load_match(token)
+        if match["purpose"] != purpose or len(request.handles) > match["asked"]:
+            raise RefusedError(Refusal.NOT_ALLOWED, "The request goes beyond what was matched.")
+        check_positions(request.handles, len(rows))
+        dataset = self.dataset(match["dataset"])
+        dataset.check_unchanged(match["fingerprint"])
+        rows = rows[request.handles]
+        table = dataset.table.take(rows.numpy())
+        dataset.forget()
+        if not hmac.compare_digest(request.proof, prove_ids(token, table.ids.tolist())):
+            raise RefusedError(Refusal.NOT_ALLOWED, "The label holder does not know these ids.")
+        if not table.has_features:
+            raise InputError(f"{table.name} has no column but the id. Add the party's features.")
+        return match, rows, table
+
+    def _count(self, request: Match, run: int) -> int:
+        """Return how many ids `request` asks about, unless its run has then asked too much."""
+        total = asked = query_size(request)
+        limit = self._party.max_ids
+        # The in-process runtime has no runs. A query that is only repeated counts once.
+        if run and asked <= limit:
+            query = hashlib.sha256(request.dataset.encode() + b"\0" + query_bytes(request))
+            total = self._store.count_ids(run, query.hexdigest(), asked)
+        if total > limit:
+            detail = f"A run asked about {total:,} ids, and max_ids is {limit:,}."
+            raise RefusedError(Refusal.TOO_MANY_IDS, detail)
+        return asked

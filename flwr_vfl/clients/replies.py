@@ -1,0 +1,43 @@
+"""Turn a message into a party's reply. If it fails, only a code and a fixed sentence go back."""
+
+import contextlib
+import traceback
+
+from flwr.app import Message, RecordDict
+
+from flwr_vfl.clients.node import PartyNode
+from flwr_vfl.errors import InputError
+from flwr_vfl.protocol.envelope import ProtocolVersionError
+from flwr_vfl.protocol.messages import REQUESTS, Request
+from flwr_vfl.protocol.refusals import Refusal, RefusedError
+from flwr_vfl.protocol.wire import pack, size_of, unpack
+
+_KINDS = {kind.message_type: kind for kind in REQUESTS}
+
+
+def reply_to(message: Message, node: PartyNode) -> Message:
+    """Return the answer of `node`, or a refusal whose detail stays in the party's own log."""
+    kind = _KINDS[message.metadata.message_type]
+    try:
+        reply, encoding = node.answer(_read(kind, message.content, node), message.metadata.run_id)
+        return Message(pack(reply, encoding), reply_to=message)
+    except RefusedError as error:
+        refusal, detail = error.refusal, str(error)
+    except InputError as error:
+        refusal, detail = Refusal.BAD_DATA, str(error)
+    except Exception:
+        refusal, detail = Refusal.FAILED, traceback.format_exc()
+    with contextlib.suppress(OSError):
+        node.store.log("refusal", request=kind.__name__, code=refusal.name, detail=detail)
+    return refusal.reply_to(message)
+
+
+def _read(kind: type[Request], content: RecordDict, node: PartyNode) -> Request:
+    if size_of(content) > node.party.max_request_mb * 2**20:
+        raise RefusedError(Refusal.TOO_LARGE)
+    try:
+        return unpack(kind, content)
+    except ProtocolVersionError as error:
+        raise RefusedError(Refusal.PROTOCOL, f"The label holder speaks {error}.") from error
+    except ValueError as error:
+        raise RefusedError(Refusal.MALFORMED, f"A malformed request: {error}") from error

@@ -1,0 +1,75 @@
+"""Submit a Flower run and find out how it ended: ``flwr run`` exits with 0 even if it fails."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+import time
+from collections.abc import Callable, Sequence
+
+from flwr_vfl.errors import VflError
+from flwr_vfl.runtimes.quiet import QUIET
+
+_STARTED = re.compile(r"Successfully started run (\d+)")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+# From this line on, the log is a traceback. The run's status has its message.
+_TRACEBACK = "ServerApp raised an exception"
+_POLL_SECONDS = 5
+
+
+def submit(
+    app: str, superlink: str | None, options: Sequence[str], show: Callable[[str], object]
+) -> None:
+    """Run `app` to its end, and `show` each line of its log.
+
+    Raises
+    ------
+    VflError
+        If the run did not start, or ended in any way but by completing.
+    """
+    connection = [superlink] if superlink else []
+    run, hidden = "", False
+    with _flwr("run", app, *connection, "--stream", *options) as process:
+        for line in process.stdout or ():
+            if not run and (started := _STARTED.search(line)):
+                run = started[1]
+            if not (hidden := hidden or _TRACEBACK in line):
+                show(_COLOUR.sub("", line).rstrip())
+    if not run:
+        raise VflError("The run did not start. Flower's reason is above.")
+    status, details = _outcome(run, connection)
+    if status != "finished:completed":
+        why = details.removeprefix("ServerApp failed with exception: ") or "Flower gave no reason."
+        whole_log = " ".join(["flwr log", run, *connection, "--show"])
+        raise VflError(f"The run {status.removeprefix('finished:')}: {why} (See: {whole_log})")
+
+
+def _outcome(run: str, connection: Sequence[str]) -> tuple[str, str]:
+    # The log's stream can break off while the run goes on.
+    while True:
+        with _flwr("list", *connection, "--run-id", run, "--format", "json") as process:
+            output = process.communicate()[0]
+        try:
+            (found,) = json.JSONDecoder().raw_decode(output, output.index("{"))[0]["runs"]
+        except (ValueError, KeyError) as error:
+            raise VflError(
+                f"The SuperLink does not say how the run {run} stands. Ask it with 'flwr list'."
+            ) from error
+        if found["status"].startswith("finished"):
+            return found["status"], found["status-details"]
+        time.sleep(_POLL_SECONDS)
+
+
+def _flwr(*arguments: str) -> "subprocess.Popen[str]":
+    # This environment's Flower, whether or not the environment is activated.
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    return subprocess.Popen(
+        [shutil.which("flwr", path=path) or "flwr", *arguments],
+        env=QUIET | dict(os.environ) | {"PATH": path, "PYTHONUNBUFFERED": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+    )
