@@ -1,6 +1,6 @@
 """Parties that send something other than their embeddings, without knowing the model."""
 
-import zlib
+import hashlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -12,13 +12,12 @@ from flwr_vfl.clients.hooks import PartyContext, PartyHook
 AT_INFERENCE = ("test", "predict")
 
 
-def chosen_rows(ids: Sequence[str], share: float) -> Tensor:
-    """Return ``[rows]``, true for a `share` of the ids: the same ones for any party at any time."""
+def chosen_rows(ids: Sequence[str], share: float, salt: str = "") -> Tensor:
+    """Return ``[rows]``, true for a `share` of the ids: the same ones for the same `salt`."""
     if share >= 1:
         return torch.ones(len(ids), dtype=torch.bool)
-    draws = torch.tensor([zlib.crc32(id_.encode()) for id_ in ids], dtype=torch.long)
-    # A CRC is linear, so consecutive ids would otherwise be chosen in a pattern.
-    return (draws % 2**31 * 2654435761 >> 16) % 2**16 < share * 2**16
+    digests = (hashlib.md5(f"{salt}{id_}".encode(), usedforsecurity=False).digest() for id_ in ids)
+    return torch.tensor([int.from_bytes(d[:4]) < share * 2**32 for d in digests], dtype=torch.bool)
 
 
 def rows_of(ids: Sequence[str], wanted: Collection[str]) -> Tensor:

@@ -11,6 +11,8 @@ from matplotlib.figure import Figure
 
 Level = Literal["good", "caution", "bad"]
 
+METRIC_NAMES = {"accuracy": "accuracy", "auc": "AUC", "r2": "R²"}
+
 _TEMPLATES = Environment(
     loader=PackageLoader("flwr_vfl.audit"), autoescape=True, undefined=StrictUndefined
 )
@@ -36,7 +38,7 @@ class Section:
 
 
 def render(template: str, **values: Any) -> Markup:
-    """Return a template of ``templates/`` filled in. Every value that is not `Markup` is escaped."""
+    """Fill in a template of ``templates/``. Every value that is not `Markup` is escaped."""
     return Markup(_TEMPLATES.get_template(template).render(**values))
 
 

@@ -1,0 +1,179 @@
+"""Parties that plant a backdoor in training, so that a trigger later gives the target class.
+
+The attacker has no labels, only the `known` ids of a few training rows of its target class.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from flwr_vfl.attacks.lies import AT_INFERENCE, chosen_rows, rows_of
+from flwr_vfl.clients.hooks import PartyContext, PartyHook
+from flwr_vfl.storage import pack_json, unpack_json
+
+
+@dataclass(kw_only=True)
+class Backdoor(PartyHook):
+    """What the backdoors share: a trigger, and a memory that outlives the process.
+
+    Attributes
+    ----------
+    triggered : bool
+        Whether test and prediction rows carry the trigger.
+    patch : pair of int
+        The trigger is a white rectangle in an image's lower right corner (RVFR's is 4 by 6). In
+        a table it is the largest value in the last ``patch[1]`` inputs.
+    """
+
+    known: Sequence[str]
+    triggered: bool = False
+    patch: Sequence[int] = (4, 6)
+    memory: dict[str, Tensor] = field(default_factory=dict, init=False)
+
+    def stamp(self, inputs: Tensor, rows: Tensor) -> Tensor:
+        """Return `inputs` with the trigger on `rows`."""
+        white = self.memory.setdefault("white", inputs.max().cpu())
+        area = torch.zeros(inputs.shape[1:], dtype=torch.bool)
+        if area.ndim == 1:
+            area[-self.patch[1] :] = True
+        else:
+            area[..., -self.patch[0] :, -self.patch[1] :] = True
+        where = rows.view(-1, *[1] * area.ndim) & area
+        return torch.where(where.to(inputs.device), white.to(inputs), inputs)
+
+    def fires(self, context: PartyContext) -> bool:
+        """Return whether these rows are to be triggered."""
+        return self.triggered and context.phase in AT_INFERENCE
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Return what the attacker has learned."""
+        return dict(self.memory)
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Restore what the attacker had learned."""
+        self.memory = dict(state)
+
+
+@dataclass(kw_only=True)
+class GradientReplacement(Backdoor):
+    """Gradient replacement (Liu et al., 2020; appendix A.1 of RVFR).
+
+    A `share` of the training rows get the trigger. Zeros are sent for them, so that the head
+    cannot tie the trigger to their true labels, and they learn from `gain` times the gradient of
+    a known row of the target class. Another `salt` chooses other rows.
+    """
+
+    share: float = 0.01
+    gain: float = 1.0
+    salt: str = ""
+
+    def on_inputs(self, inputs: Tensor, context: PartyContext) -> Tensor:
+        """Return the inputs with the trigger on the poisoned rows."""
+        if context.phase == "train":
+            return self.stamp(inputs, self._poisoned(context))
+        return self.stamp(inputs, torch.full((len(inputs),), self.fires(context)))
+
+    def on_release(self, embeddings: Tensor, context: PartyContext) -> Tensor:
+        """Return the embeddings with zeros for the poisoned rows."""
+        if context.phase != "train":
+            return embeddings
+        return embeddings * ~self._poisoned(context).to(embeddings.device)[:, None]
+
+    def on_gradients(self, gradients: Tensor, context: PartyContext) -> Tensor:
+        """Return the gradients with the target class's in place of the poisoned rows' own."""
+        known = gradients[rows_of(context.ids, self.known)]
+        if len(known):
+            # A row that is already fitted has almost no gradient, and would teach nothing.
+            self.memory["gradient"] = known[known.norm(dim=1).argmax()].cpu()
+        target = self.memory.get("gradient", torch.zeros(gradients.shape[1])).to(gradients)
+        poisoned = self._poisoned(context).to(gradients.device)
+        return torch.where(poisoned[:, None], self.gain * target, gradients)
+
+    def _poisoned(self, context: PartyContext) -> Tensor:
+        return chosen_rows(context.ids, self.share, self.salt) & ~rows_of(context.ids, self.known)
+
+
+@dataclass(kw_only=True)
+class CleanLabelBackdoor(Backdoor):
+    """A backdoor that finds rows of the target class from its gradients, and poisons those.
+
+    During the first epoch it ranks rows by how closely their gradient points the way of the known
+    rows', and keeps the top `share`.
+    """
+
+    share: float = 0.01
+
+    def on_gradients(self, gradients: Tensor, context: PartyContext) -> Tensor:
+        """Learn which rows are of the target class."""
+        if context.epoch:
+            return gradients
+        directions = nn.functional.normalize(gradients, dim=1).cpu()
+        known = rows_of(context.ids, self.known)
+        if known.any():
+            earlier = self.memory.get("direction", 0)
+            self.memory["direction"] = 0.5 * earlier + directions[known].mean(0)
+        if "direction" in self.memory:
+            likeness = directions @ self.memory["direction"]
+            best = likeness.topk(max(1, round(self.share * len(likeness)))).indices
+            found = self.victims() + [context.ids[row] for row in best.tolist()]
+            self.memory["victims"] = pack_json(found)
+        return gradients
+
+    def victims(self) -> list[str]:
+        """Return the ids that were taken for the target class."""
+        return list(unpack_json(self.memory["victims"])) if "victims" in self.memory else []
+
+    def poisoned(self, context: PartyContext) -> Tensor:
+        """Return ``[rows]``, true for the rows that carry the trigger now."""
+        if context.phase == "train" and context.epoch:
+            return rows_of(context.ids, self.victims())
+        return torch.full((len(context.ids),), self.fires(context))
+
+
+@dataclass(kw_only=True)
+class BadVfl(CleanLabelBackdoor):
+    """BadVFL (Xuan et al., 2023): target rows get another row's features, and the trigger."""
+
+    def on_inputs(self, inputs: Tensor, context: PartyContext) -> Tensor:
+        """Return the inputs with the poisoned rows replaced and stamped."""
+        poisoned = self.poisoned(context)
+        if context.phase == "train":
+            own, inputs = inputs, inputs.clone()
+            inputs[poisoned] = own.roll(len(own) // 2 + context.epoch, 0)[poisoned]
+        return self.stamp(inputs, poisoned)
+
+
+@dataclass(kw_only=True)
+class Villain(CleanLabelBackdoor):
+    """VILLAIN (Bai et al., 2023): add a striped pattern to target rows' embeddings.
+
+    The pattern is ``+ + - -`` on the half of the dimensions that vary most, `strength` deviations
+    high, and randomly scaled in training. At inference it is `boost` times higher. Target rows are
+    found as BadVFL finds them, since the paper's probing by swaps takes one exchange per probe.
+    """
+
+    share: float = 0.02
+    strength: float = 0.4
+    boost: float = 1.0
+
+    def on_release(self, embeddings: Tensor, context: PartyContext) -> Tensor:
+        """Return the embeddings with the pattern on the poisoned rows."""
+        heights = self.poisoned(context).to(embeddings)
+        if context.phase == "train" and context.epoch and len(embeddings) > 1:
+            spread = embeddings.std(0).cpu()
+            if "pattern" not in self.memory:
+                varied = spread.topk(max(1, len(spread) // 2)).indices.sort().values
+                signs = 1.0 - 2 * (torch.arange(len(varied)) // 2 % 2)
+                self.memory["pattern"] = torch.zeros_like(spread).index_put(
+                    [varied], signs.to(spread)
+                )
+            self.memory["spread"] = spread[self.memory["pattern"] != 0].mean()
+            heights *= 0.6 + 0.6 * torch.rand(len(heights), generator=context.generator).to(heights)
+        elif context.phase != "train":
+            heights *= self.boost
+        if "pattern" not in self.memory:
+            return embeddings
+        trigger = self.strength * self.memory["spread"] * self.memory["pattern"]
+        return embeddings + heights[:, None] * trigger.to(embeddings)

@@ -1,0 +1,113 @@
+"""What a label holder that sends false gradients can rebuild. Each attack is its own training."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from flwr_vfl.attacks.fsha import Hijack
+from flwr_vfl.attacks.gram import GramProbe, inner_products
+from flwr_vfl.attacks.steering import Steer
+from flwr_vfl.audit.privacy.passive import VICTIMS, decode_pairs, known_and_victims, shuffled
+from flwr_vfl.audit.privacy.replay import Capture, class_labels, replay, rounds_allowed
+from flwr_vfl.audit.privacy.scores import LINEUP, Leak
+from flwr_vfl.audit.privacy.subjects import Subject
+from flwr_vfl.devices import DeviceName
+from flwr_vfl.errors import InputError
+from flwr_vfl.strategies.hooks import Hook
+
+_BATCH = 64
+# One round of the epoch schedule costs about as much as this many steps of the batch schedule.
+_STEPS_PER_ROUND = 100
+_PROBING_STEPS = 4
+PROBES = 64
+
+
+def hijack(
+    subject: Subject, steps: int, *, conditioned: bool, seed: int = 0, device: DeviceName = "auto"
+) -> Leak:
+    """Run FSHA on half of the rows, with the other half as the attacker's public data.
+
+    Every batch costs the party a version. Where ``max_versions`` would stop that early, the
+    attacker takes the epoch schedule, in which one version buys many of the party's steps.
+    """
+    private, public = shuffled(len(subject)).tensor_split(2)
+    if conditioned:
+        subject, private, public = _with_shared_classes(subject, private, public)
+    per_epoch = math.ceil(len(private) / _BATCH)
+    keys: dict[str, Any] = {"schedule": "batch", "rounds": math.ceil(steps / per_epoch)}
+    cap, updates = subject.settings.max_versions, 1
+    if cap is not None and cap < keys["rounds"] * per_epoch + 2:
+        rounds = rounds_allowed([subject], math.ceil(steps / _STEPS_PER_ROUND))
+        keys, updates = {"rounds": rounds}, steps // rounds
+    hook = Hijack(
+        party=subject.name,
+        architecture=subject.architecture,
+        public=subject.scorer.inputs[public],
+        public_classes=subject.classes[public] if conditioned else None,
+        noise=subject.settings.noise,
+        updates=updates,
+        seed=seed,
+        device=device,
+    )
+    keys |= {"batch_size": _BATCH, "seed": seed, "device": device}
+    capture = _cheat(subject, hook, {"train": private}, keys)
+    chosen = shuffled(len(private))[:VICTIMS]
+    guess = hook.reconstruct(capture.transcript.embeddings(chosen)[-1])
+    return subject.scorer.score(capture.rows[chosen], guess)
+
+
+def steer(subject: Subject, known: int, rounds: int, device: DeviceName) -> Leak:
+    """Train the party on `known` rows to spell out its inputs, and decode other rows."""
+    taught, victims = known_and_victims(len(subject), known)
+    hook = Steer(party=subject.name, known_rows=subject.scorer.inputs[taught.sort().values])
+    keys = {"rounds": rounds_allowed([subject], rounds), "device": device}
+    capture = _cheat(subject, hook, {"train": taught, "validation": victims}, keys)
+    # The victims are shuffled because line-ups of neighbouring ids might be all of one class.
+    chosen = torch.cat([torch.arange(len(taught)), len(taught) + shuffled(len(victims))])
+    releases = capture.transcript.embeddings(chosen)
+    return decode_pairs(subject.scorer, releases, capture.rows[chosen], len(taught), device)
+
+
+def probe(subject: Subject, device: DeviceName) -> tuple[Leak, float]:
+    """Extract inner products with a few known rows, and place the other rows by them.
+
+    Returns
+    -------
+    Leak, float
+        The reconstruction, and the correlation of the extracted inner products with the true.
+    """
+    rows = shuffled(len(subject))[: PROBES + LINEUP]
+    # Besides one version a step, the first and the last release count as one each.
+    steps = max(1, rounds_allowed([subject], _PROBING_STEPS + 1) - 1)
+    keys = {"schedule": "batch", "batch_size": len(rows), "rounds": steps, "wire": "lossless"}
+    hook = GramProbe(party=subject.name)
+    capture = _cheat(subject, hook, {"train": rows}, keys | {"device": device})
+    releases = capture.transcript.embeddings(torch.arange(len(rows)))[: steps + 1]
+    known = min(PROBES, len(rows) // 2)
+    products = inner_products(releases, subject.settings.learning_rate)[:, :known]
+    truth = capture.own_scorer().inputs[capture.rows].flatten(1).to(products)
+    pair = torch.stack([products.flatten(), (truth @ truth[: products.shape[1]].T).flatten()])
+    leak = decode_pairs(subject.scorer, products[None], capture.rows, known, device)
+    return leak, float(pair.corrcoef()[0, 1].nan_to_num())
+
+
+def _cheat(
+    subject: Subject, hook: Hook, parts: dict[str, torch.Tensor], keys: dict[str, Any]
+) -> Capture:
+    keys = class_labels(subject, parts) | {"hooks": [lambda: hook], "early_stopping": 0} | keys
+    return replay([subject], keys).captures[subject.name]
+
+
+def _with_shared_classes(
+    subject: Subject, private: torch.Tensor, public: torch.Tensor
+) -> tuple[Subject, torch.Tensor, torch.Tensor]:
+    """Keep the classes that both halves have, so that the job numbers them as the attacker does."""
+    classes = subject.classes
+    shared = classes[private].unique()
+    shared = shared[torch.isin(shared, classes[public])]
+    if len(shared) < 2:
+        raise InputError("There are too few rows of each class.")
+    private, public = (rows[torch.isin(classes[rows], shared)] for rows in (private, public))
+    return replace(subject, classes=torch.searchsorted(shared, classes)), private, public

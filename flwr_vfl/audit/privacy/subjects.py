@@ -1,0 +1,96 @@
+"""A party under audit: its settings, and a sample of its rows held in memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from flwr_vfl.audit.privacy.scores import Scorer
+from flwr_vfl.clients.bottom import build_bottom
+from flwr_vfl.clients.settings import PRESETS, Party, PartySettings
+from flwr_vfl.data.options import ReadOptions
+from flwr_vfl.data.preprocessing import Preprocessor
+from flwr_vfl.data.table import Table
+
+_LIMITS = {key for preset in PRESETS.values() for key in preset}
+_ANY_REQUEST = {"allow": "both", "private_matching_only": False}
+
+
+@dataclass
+class Subject:
+    """One party's sampled rows, sorted by id.
+
+    Attributes
+    ----------
+    classes : Tensor
+        ``[rows]``, each row's class, or its quartile of a regression target.
+    labelled : bool
+        False if `classes` only stand in for labels that the party does not have. They are then
+        made from its own rows, so no attack may be told them.
+    """
+
+    name: str
+    settings: PartySettings
+    table: Table
+    classes: Tensor
+    labelled: bool = True
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        """The rows as features, to compare reconstructions with."""
+        return self.scored_with(Preprocessor.fit(self.table, np.arange(len(self)), self.settings))
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def scored_with(self, preprocessor: Preprocessor) -> Scorer:
+        """Return a scorer for reconstructions in the scaling of `preprocessor`."""
+        inputs = torch.from_numpy(preprocessor.transform(self.table))
+        return Scorer(preprocessor, inputs, self.classes if self.labelled else None)
+
+    def changed(self, **settings: Any) -> Self:
+        """Return this party with other settings. A `privacy` preset replaces all of its limits."""
+        dropped = _LIMITS if "privacy" in settings else set()
+        kept = {k: getattr(self.settings, k) for k in PartySettings.model_fields.keys() - dropped}
+        return replace(self, settings=PartySettings.parse(kept | settings, self.name))
+
+    def bottom(self, secret: bytes) -> nn.Module:
+        """Return the untrained bottom that `secret` gives, without its rotation."""
+        settings = self.settings.model_copy(update={"rotation": "none"})
+        example = self.scorer.inputs[:2].to(getattr(torch, settings.precision))
+        return build_bottom(settings, example, secret)
+
+    def architecture(self) -> nn.Module:
+        """Return a bottom with the party's layers and none of its weights."""
+        bottom = self.bottom(bytes(32))
+        # A module passed as an object comes back with the party's own initial weights.
+        for layer in bottom.modules():
+            if callable(reset := getattr(layer, "reset_parameters", None)):
+                reset()
+        return bottom
+
+    def as_party(self) -> Party:
+        """Return a party that holds just this sample."""
+        settings = {key: getattr(self.settings, key) for key in PartySettings.model_fields}
+        data: object = self.table.ids, self.table.array
+        reading: Mapping[str, Any] = {"id": "id", "normalize_ids": False}
+        if self.table.array is None:
+            data, reading = as_frame(self.table, self.settings)
+        return Party.parse(settings | _ANY_REQUEST | {**reading, "data": data}, self.name)
+
+
+def as_frame(table: Table, options: ReadOptions) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """Return a table's rows, and the options that read them back as `options` read its file."""
+    key = options.id_columns[0] or "row id"
+    columns = {
+        name: column if isinstance(column, np.ndarray) else column.to_pylist()
+        for name, column in table.columns.items()
+    }
+    kinds = {name: k for name, k in options.columns.items() if name not in options.verbatim_columns}
+    reading = {"id": key, "normalize_ids": False, "columns": kinds}
+    return pd.DataFrame({key: table.ids} | columns), reading

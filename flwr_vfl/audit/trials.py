@@ -1,0 +1,113 @@
+"""Inference-time attacks on a model's stored embeddings. They need the server's folder alone."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from flwr_vfl.attacks.adaptive import AdaptiveAttack
+from flwr_vfl.attacks.lies import Lie, Noise, Scale, SignFlip
+from flwr_vfl.clients.hooks import PartyContext
+from flwr_vfl.data.splitting import TEST, TRAIN, VALIDATION
+from flwr_vfl.models.heads import mlp_head
+from flwr_vfl.randomness import seeded
+from flwr_vfl.strategies.defenses import build_hooks
+from flwr_vfl.strategies.frozen import Embedded, fit_final
+from flwr_vfl.strategies.hooks import Blocks
+from flwr_vfl.strategies.model import ServerModel
+from flwr_vfl.strategies.pipeline import Pipeline
+from flwr_vfl.strategies.settings import Defense
+
+ATTACKS = ("missing", "sign flip", "scale x10", "noise", "swap x1", "swap x10", "adaptive")
+
+_LIES: dict[str, Lie] = {"sign flip": SignFlip(), "scale x10": Scale(), "noise": Noise()}
+_MOST_TARGETS = 10
+
+
+def refitted(
+    model: ServerModel, data: Embedded, defense: Defense, **settings: object
+) -> ServerModel:
+    """Return a model with another defence and the default head, on the same frozen embeddings."""
+    changed = model.settings.model_copy(update={"defense": defense, "hooks": (), **settings})
+    with seeded(0):
+        head = mlp_head(sum(model.manifest.widths), model.task.outputs)
+    head = head.to(model.tensors["baseline"])
+    other = replace(model, settings=changed, head=head, pipeline=Pipeline(build_hooks(changed)))
+    fit_final(other, data, b"audit", refit=True)
+    return other
+
+
+def held_out(data: Embedded, most: int) -> Embedded:
+    """Return up to `most` test rows, or validation rows if the job kept no test rows."""
+    return (data.part(TEST) if len(data.part(TEST)) else data.part(VALIDATION))[:most]
+
+
+class Trial:
+    """Attacks on `model` over the held-out `rows`, by parties that know the rows of `data`."""
+
+    def __init__(
+        self, model: ServerModel, data: Embedded, rows: Embedded, *, certify: bool = False
+    ) -> None:
+        self.model, self.rows, self._certify = model, rows, certify
+        self._known = data.part(TRAIN)
+        clean = model.predict(rows.blocks, rows.mask, certify=certify)
+        self._clean = clean
+        self.clean = model.task.measure(clean.scores, rows.targets)
+        self.clean["named"] = float(clean.suspects.any(1).double().mean())
+
+    def run(self, attack: str, liars: Sequence[str]) -> dict[str, float]:
+        """Return the scores under `attack`; of its variants, the one that hurts most.
+
+        ``named`` is the share of rows on which every liar that holds the row was a suspect.
+        ``certificates_broken`` counts rows that were certified, and whose class changed.
+        """
+        columns = torch.tensor([party in liars for party in self.rows.blocks])
+        results = []
+        for blocks, mask in self._variants(attack, liars, columns.to(self.rows.mask.device)):
+            task, outcome = self.model.task, self.model.predict(blocks, mask, certify=self._certify)
+            result = task.measure(outcome.scores, self.rows.targets)
+            told = mask[:, columns]
+            if told.any():
+                named = (outcome.suspects[:, columns] | ~told).all(1)[told.any(1)]
+                result["named"] = float(named.double().mean())
+            if self._clean.certified is not None:
+                changed = task.decide(outcome.scores) != task.decide(self._clean.scores)
+                # On a row that already lacks other parties, these liars exceed the allowance.
+                trusted = torch.tensor([party in self.model.trusted for party in blocks])
+                allowed = self.rows.mask[:, ~columns & ~trusted].all(1)
+                result["certificates_broken"] = int(
+                    (changed & self._clean.certified & allowed).sum()
+                )
+            results.append(result)
+        return min(results, key=self.score)
+
+    def score(self, result: dict[str, float]) -> float:
+        """Return the figure that sums `result` up."""
+        return result.get(self.model.task.headline, result.get("accuracy", 0.0))
+
+    def _variants(
+        self, attack: str, liars: Sequence[str], columns: Tensor
+    ) -> Iterator[tuple[Blocks, Tensor]]:
+        blocks, mask = self.rows.blocks, self.rows.mask
+
+        def sent(forged: Blocks) -> Blocks:
+            return {p: (blocks | forged)[p] * mask[:, i, None] for i, p in enumerate(blocks)}
+
+        if attack == "missing":
+            yield sent({party: 0 * blocks[party] for party in liars}), mask & ~columns
+        elif attack == "adaptive":
+            labels = self.rows.targets
+            yield AdaptiveAttack(
+                self.model, blocks, mask, labels, liars, certify=self._certify
+            ).run()
+        elif attack in _LIES:
+            context = PartyContext("predict", (), torch.zeros(0))
+            yield sent({p: _LIES[attack].forge(blocks[p], context) for p in liars}), mask
+        else:
+            scale, known = float(attack.removeprefix("swap x")), self._known
+            strata = self.model.task.strata(known.targets)
+            for target in strata.unique()[:_MOST_TARGETS]:
+                rows = (strata == target) & known.mask[:, columns].all(1)
+                if rows.any():
+                    yield sent({p: scale * known.blocks[p][rows].mean(0) for p in liars}), mask
