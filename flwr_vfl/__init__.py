@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from flwr_vfl.clients.hooks import PartyContext, PartyHook
     from flwr_vfl.clients.settings import Party
     from flwr_vfl.errors import VflError
+    from flwr_vfl.jobs.flower_run import simulated_server_app
     from flwr_vfl.jobs.job import Job
     from flwr_vfl.jobs.label_holder import server_app
     from flwr_vfl.jobs.prediction import predict
@@ -35,6 +36,7 @@ __all__ = [
     "predict_on_grid",
     "server_app",
     "simulated_party_app",
+    "simulated_server_app",
     "train",
 ]
 
@@ -52,6 +54,7 @@ _HOMES = {
     "predict_on_grid": "strategies.prediction",
     "server_app": "jobs.label_holder",
     "simulated_party_app": "jobs.simulation",
+    "simulated_server_app": "jobs.flower_run",
     "train": "jobs.training",
 }
 

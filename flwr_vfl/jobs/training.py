@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,6 @@ from flwr.serverapp import Grid
 from flwr_vfl import storage
 from flwr_vfl.data.ids import explain_mismatch
 from flwr_vfl.data.labels import read_labels
-from flwr_vfl.data.reading import read_table
 from flwr_vfl.errors import InputError, PartyError
 from flwr_vfl.jobs.job import Job
 from flwr_vfl.jobs.simulation import (
@@ -19,9 +18,10 @@ from flwr_vfl.jobs.simulation import (
     own_logs,
     party_node,
     party_store,
+    read_party,
     simulated_party_app,
 )
-from flwr_vfl.runtimes.ray_cluster import run_on_ray
+from flwr_vfl.runtimes.ray_simulation import ray_grid
 from flwr_vfl.strategies.model import model_folder
 from flwr_vfl.strategies.opening import NO_MATCH
 
@@ -55,22 +55,15 @@ def train(
     return run_job(Job.parse(given | settings, "train()"))
 
 
-def run_job(job: Job) -> dict[str, Any]:
+def run_job(job: Job, grid: Grid | None = None) -> dict[str, Any]:
     """Train `job`, write ``metrics.json`` and ``job.json``, and return the metrics."""
     job = job.model_copy(update={"out": job.out.expanduser().absolute()})
     stores = {name: party_store(job.out, name) for name in job.names}
     with _output_folder(job), own_logs(stores) as notes:
         strategy = job.strategy()
-
-        def main(grid: Grid) -> None:
-            strategy.start(grid, num_rounds=job.rounds, timeout=job.timeout)
-
         try:
-            if job.runtime == "ray":
-                app = simulated_party_app(lambda context, nodes: job)
-                run_on_ray(main, app, len(stores), job, job.out)
-            else:
-                main(local_grid([party_node(job, name, resident=True) for name in stores]))
+            with _grid_of(job) if grid is None else nullcontext(grid) as parties:
+                strategy.start(parties, num_rounds=job.rounds, timeout=job.timeout)
         except PartyError as error:
             if error.code == NO_MATCH:
                 raise _no_match(job, error) from None
@@ -80,6 +73,13 @@ def run_job(job: Job) -> dict[str, Any]:
     storage.save_json(job.out / "job.json", "job", job.description())
     storage.save_json(job.out / "metrics.json", "metrics", metrics)
     return metrics
+
+
+def _grid_of(job: Job) -> AbstractContextManager[Grid]:
+    if job.runtime == "ray":
+        app = simulated_party_app(lambda context, nodes: job)
+        return ray_grid(app, len(job.names), job, job.out)
+    return nullcontext(local_grid([party_node(job, name, resident=True) for name in job.names]))
 
 
 @contextmanager
@@ -109,8 +109,7 @@ def _output_folder(job: Job) -> Iterator[None]:
 
 def _explain(job: Job, name: str) -> tuple[str, str | None]:
     """Return the name of a party's file, and why its ids nearly match, if they do."""
-    party = job.parties[name]
-    table = read_table(party.datasets[job.dataset], party, name=f"the data of '{name}'")
+    table = read_party(job, name)
     return table.name, explain_mismatch(read_labels(job.labels, job).ids, table.ids)
 
 

@@ -1,32 +1,30 @@
-"""Start Ray quietly or attach to a cluster, and run apps on Flower's simulation over it."""
+"""Start Ray quietly or attach to a cluster."""
 
 import logging
 import os
 import secrets
+import socket
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TypeVar
 
-from flwr.app import Context
-from flwr.clientapp import ClientApp
-from flwr.serverapp import Grid, ServerApp
-from flwr.supercore import telemetry
-from pydantic import Field, PositiveFloat
+from pydantic import Field
 
 from flwr_vfl.errors import InputError
 from flwr_vfl.runtimes.quiet import LOOPBACK, QUIET, environment, quiet_home
 from flwr_vfl.settings import Settings
 
-T = TypeVar("T")
+_CONNECT_SECONDS = 10
+# Ray's present behaviour, which it warns about unless asked for: no GPU share, no GPU in sight.
+_HIDE_GPUS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1"}
 
 
 class RayOptions(Settings):
-    """The resources of a simulation on Ray. GPU shares may be fractions."""
+    """The resources of a simulation on Ray. GPU shares are fractions of one GPU."""
 
-    party_cpus: PositiveFloat = 1
-    party_gpus: float = Field(default=0, ge=0)
+    party_cpus: float = Field(default=1, ge=0.01)
+    party_gpus: float = Field(default=0, ge=0, le=1)
     server_gpus: float = Field(default=0, ge=0, le=1)
     ray_address: str | None = None
 
@@ -34,108 +32,78 @@ class RayOptions(Settings):
 @contextmanager
 def ray_cluster(address: str | None) -> Iterator[None]:
     """Connect to the cluster at `address` or ``RAY_ADDRESS``, or else start one on loopback."""
-    address = address or os.environ.get("RAY_ADDRESS")
-    with quiet_home() as home, environment(QUIET | ({} if address else LOOPBACK)):
-        import ray
+    import ray
+    from ray._private import ray_constants
 
-        worker = {"PYTHONPATH": os.pathsep.join(sys.path), "HOME": str(Path.home())}
+    address = address or os.environ.get("RAY_ADDRESS") or "local"
+    # Workers inherit neither this process's import path nor, on a cluster, its environment.
+    worker = QUIET | {"PYTHONPATH": os.pathsep.join(str(Path(p).absolute()) for p in sys.path)}
+    with ExitStack() as stack:
+        own = QUIET | _HIDE_GPUS | {"PYTHONPATH": worker["PYTHONPATH"]}
+        if address == "local":
+            home = stack.enter_context(quiet_home())
+            homes = [name for name in ("HOME", "USERPROFILE") if name in os.environ]
+            worker |= {name: os.environ[name] for name in homes}
+            own |= LOOPBACK | dict.fromkeys(["HOME", *homes], home)
+            # This process read the variable when it imported Ray, which may be long ago.
+            before = ray_constants.ENABLE_RAY_CLUSTER
+            stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", before)
+            ray_constants.ENABLE_RAY_CLUSTER = False
+        stack.callback(ray.shutdown)
         try:
-            with environment(worker | {"HOME": home, "USERPROFILE": home}):
+            if address not in ("local", "auto"):
+                _knock(address)
+            with environment(own):
                 ray.init(
                     # Left unset, Ray would follow a stale note of some earlier cluster.
-                    address or "local",
+                    address,
                     include_dashboard=False,
                     logging_level=logging.ERROR,
-                    runtime_env={"env_vars": worker | QUIET},
+                    runtime_env={"env_vars": worker},
                     ignore_reinit_error=True,
                 )
         except ConnectionError as error:
             raise InputError(
-                f"No Ray cluster answers at {address}. Start it, or leave ray_address out."
+                f"No Ray cluster answers at {address}. Start it, or leave ray_address and "
+                "RAY_ADDRESS out to run on this machine."
             ) from error
-        try:
-            yield
-        finally:
-            ray.shutdown()
-
-
-def run_on_ray(
-    main: Callable[[Grid], T], app: ClientApp, nodes: int, options: RayOptions, shared: Path
-) -> T:
-    """Return ``main(grid)`` for a simulation of `nodes` nodes, whose stores lie under `shared`."""
-    server, results = ServerApp(), []
-
-    @server.main()
-    def run(grid: Grid, context: Context) -> None:
-        results.append(main(grid))
-
-    with ray_cluster(options.ray_address), _quiet_flower():
-        from flwr.simulation import run_simulation
-
-        _check_shared_disk(shared)
-        _reserve(options)
-        resources = {"num_cpus": options.party_cpus, "num_gpus": options.party_gpus}
-        run_simulation(server, app, nodes, backend_config={"client_resources": dict(resources)})
-    return results[0]
-
-
-@contextmanager
-def _quiet_flower() -> Iterator[None]:
-    # Flower reads its switch once, on import, which has long happened.
-    enabled, telemetry.FLWR_TELEMETRY_ENABLED = telemetry.FLWR_TELEMETRY_ENABLED, "0"
-
-    def is_news(record: logging.LogRecord) -> bool:
-        return "`run_simulation` function is deprecated" not in record.getMessage()
-
-    logging.getLogger("flwr").addFilter(is_news)
-    try:
         yield
-    finally:
-        logging.getLogger("flwr").removeFilter(is_news)
-        telemetry.FLWR_TELEMETRY_ENABLED = enabled
 
 
-def _reserve(options: RayOptions) -> None:
-    """Check that a party fits, and keep the server's share of a GPU from the parties."""
-    import ray
-
-    have = ray.cluster_resources()
-    needs = {"CPU": options.party_cpus, "GPU": options.party_gpus + options.server_gpus}
-    for resource, need in needs.items():
-        if need > have.get(resource, 0):
-            raise InputError(
-                f"This run needs {need:g} {resource}(s) at least, and Ray has "
-                f"{have.get(resource, 0):g}. Lower party_cpus, party_gpus or server_gpus."
-            )
-    if options.server_gpus:
-        here = f"node:{ray.util.get_node_ip_address()}"
-        group = ray.util.placement_group([{"GPU": options.server_gpus, here: 0.001}])
-        if not group.wait(timeout_seconds=30):
-            raise InputError("This machine has no free GPU for the server. Lower server_gpus.")
-
-
-def _check_shared_disk(folder: Path) -> None:
+def check_shared_disk(folder: Path) -> None:
     """Refuse a cluster on which a party's next message could land where its store is not."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    machines = [node for node in ray.nodes() if node["Alive"]]
-    if len(machines) == 1:
+    here = ray.get_runtime_context().get_node_id()
+    others = [n for n in ray.nodes() if n["Resources"].get("CPU") and n["NodeID"] != here]
+    if not others:
         return
     marker = folder / f".{secrets.token_hex(8)}"
     folder.mkdir(parents=True, exist_ok=True)
     marker.touch()
     try:
-        for machine in machines:
-            there = NodeAffinitySchedulingStrategy(machine["NodeID"], soft=False)
-            probe = ray.remote(lambda: marker.exists()).options(
-                num_cpus=0, scheduling_strategy=there
-            )
-            if not ray.get(probe.remote()):
-                raise InputError(
-                    f"The Ray node {machine['NodeManagerAddress']} cannot see {folder}. Simulated "
-                    "parties move between nodes, so put the output folder and the data on a disk "
-                    "that all nodes share."
-                )
+        probe = ray.remote(num_cpus=0)(lambda: marker.exists())
+        places = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in others)
+        seen = ray.get([probe.options(scheduling_strategy=place).remote() for place in places])
     finally:
         marker.unlink()
+    if blind := [n["NodeManagerAddress"] for n, sees in zip(others, seen, strict=True) if not sees]:
+        raise InputError(
+            f"The Ray node at {', '.join(blind)} cannot see {folder}. Simulated parties move "
+            "between nodes, so put the output folder and the data on a disk that all nodes share."
+        )
+
+
+def _knock(address: str) -> None:
+    """Fail at once where nothing listens. Ray would keep trying for minutes."""
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdecimal():
+        raise InputError(
+            f"'{address}' is not a Ray address that a simulation can use. Give the head's "
+            "HOST:PORT or 'auto', on a machine of the cluster."
+        )
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except (OSError, OverflowError) as error:
+        raise ConnectionError from error
