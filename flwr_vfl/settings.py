@@ -2,13 +2,22 @@
 
 import difflib
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from flwr_vfl.errors import InputError
+
+# Pydantic's words for these mean little to someone who writes TOML.
+_REASONS = {
+    "tuple_type": "it should be a list, as in [...]",
+    "dict_type": "it should be a table of keys",
+    "model_type": "it should be a table of keys",
+    "path_type": "it should be a path",
+    "string_pattern_mismatch": "use up to 64 letters, digits, spaces, dots, hyphens or underscores",
+}
 
 
 class Settings(BaseModel):
@@ -27,7 +36,7 @@ class Settings(BaseModel):
             problems = error.errors()
             # A misspelt key also makes the right one look missing, and is the better clue.
             first = min(problems, key=lambda problem: problem["type"] != "extra_forbidden")
-            raise InputError(f"{where}: {_explain(cls, first)}") from None
+            raise InputError(f"{where}: {_explain(cls, first, problems)}") from None
 
     @model_validator(mode="before")
     @classmethod
@@ -65,12 +74,16 @@ def suggest(word: str, choices: list[str]) -> str:
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
 
 
-def _explain(root: type[BaseModel], problem: Mapping[str, Any]) -> str:
+def _explain(
+    root: type[BaseModel], problem: Mapping[str, Any], others: Sequence[Mapping[str, Any]]
+) -> str:
     # Pydantic adds the name of a union's member to the path, which means nothing to a user.
     path = [str(p) for p in problem["loc"] if "[" not in str(p) and p not in ("str", "int", "bool")]
     key, value = ".".join(path), problem["input"]
     if problem["type"] == "extra_forbidden":
-        return f"unknown key '{key}'. {suggest(path[-1], list(_owner(root, path).model_fields))}"
+        beside = (o for o in others if o["loc"][:-1] == problem["loc"][:-1])
+        missing = [str(other["loc"][-1]) for other in beside if other["type"] == "missing"]
+        return f"unknown key '{key}'. {_right_key(root, path, missing)}"
     if problem["type"] == "missing":
         return f"the key '{key}' is missing. Add it."
     if problem["type"] == "literal_error":
@@ -79,9 +92,23 @@ def _explain(root: type[BaseModel], problem: Mapping[str, Any]) -> str:
         ]
         return f"'{key}' cannot be {value!r}. {suggest(str(value), choices)}"
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    reason = _REASONS.get(problem["type"], reason)
     if not key or isinstance(value, Mapping):
         return f"{key}: {reason}." if key else f"{reason}."
     return f"'{key}' cannot be {value!r:.60}: {reason}."
+
+
+def _right_key(root: type[BaseModel], path: list[str], missing: list[str]) -> str:
+    """Return a sentence on what the unknown key at `path` was probably meant to be."""
+    word, choices = path[-1], list(_owner(root, path).model_fields)
+    if len(path) > 1 and word in root.model_fields:
+        return "It belongs at the top, above any [table]."
+    for name, field in root.model_fields.items():
+        if len(path) == 1 and word in getattr(field.annotation, "model_fields", ()):
+            return f"It belongs under [{name}], as {name}.{word}."
+    if len(missing) == 1 and not difflib.get_close_matches(word, choices, cutoff=0.8):
+        return f"Did you mean '{missing[0]}'?"
+    return suggest(word, choices)
 
 
 def _owner(model: type[BaseModel], path: list[str]) -> type[BaseModel]:

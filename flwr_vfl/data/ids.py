@@ -30,7 +30,9 @@ def normalize_id(text: str) -> str:
     return _apply(text, _STEPS.values())
 
 
-def explain_mismatch(label_ids: Iterable[str], party_ids: Iterable[str]) -> str | None:
+def explain_mismatch(
+    label_ids: Iterable[str], party_ids: Iterable[str], source: str = "the labels"
+) -> str | None:
     """Say how the two sides spell the same ids differently, or return None if they do not."""
     label_ids, party_ids = list(label_ids), list(party_ids)
     labels, party = set(label_ids), set(party_ids)
@@ -49,8 +51,8 @@ def explain_mismatch(label_ids: Iterable[str], party_ids: Iterable[str]) -> str 
     ours, theirs = near[0], theirs_by_form[normalize_id(near[0])]
     count = f"{len(near):,}{' more' if matched else ''} id{'s' if len(near) > 1 else ''}"
     return (
-        f"{count} would match but for {_difference(ours, theirs)}, such as {quote(ours)} in the "
-        f"labels and {quote(theirs)} at the party. If these are the same rows, set "
+        f"{count} would match but for {_difference(ours, theirs)}, such as {quote(ours)} in "
+        f"{source} and {quote(theirs)} at the party. If these are the same rows, set "
         "normalize_ids = true (--normalize-ids)."
     )
 

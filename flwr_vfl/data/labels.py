@@ -14,7 +14,7 @@ from flwr_vfl.data.arrays import id_sheet, split_pair
 from flwr_vfl.data.cells import Rows
 from flwr_vfl.data.frames import to_arrow, to_column
 from flwr_vfl.data.limits import Limits
-from flwr_vfl.data.names import Names, quote
+from flwr_vfl.data.names import Names, fold, quote
 from flwr_vfl.data.options import LabelOptions
 from flwr_vfl.data.reading import is_pandas, read_table
 from flwr_vfl.data.sheet import build_table
@@ -94,6 +94,7 @@ def read_labels(source: object, options: LabelOptions, *, name: str = "the label
         used.add(column := names.require(options.split_column, "split column"))
         split = _read_split(table, column, rows)
 
+    _check_kinds(names, table.name, options)
     others = {name: column for name, column in table.columns.items() if name not in used}
     own = replace(table, columns=others, notes=[]).take(rows)
     ignored = {names.find(name) or "" for name, kind in options.columns.items() if kind == "ignore"}
@@ -109,6 +110,16 @@ def read_labels(source: object, options: LabelOptions, *, name: str = "the label
         unlabelled=len(table) - len(rows),
         notes=notes,
     )
+
+
+def _check_kinds(names: Names, source: str, options: LabelOptions) -> None:
+    roles = {fold(name) for name in options.verbatim_columns}
+    for name in options.columns:
+        if fold(name) not in roles and names.find(name) is None:
+            raise InputError(
+                f"{source}: 'columns' names {quote(name)}, and there is no such column. If it is a "
+                f"party's, set 'columns' among that party's keys. {names.hint(name)}"
+            )
 
 
 def _bare_labels(source: Any, options: LabelOptions, name: str) -> Table:

@@ -18,8 +18,11 @@ from flwr_vfl.data.reading import read_table
 from flwr_vfl.data.table import Table
 from flwr_vfl.errors import InputError
 from flwr_vfl.jobs.job import Job
+from flwr_vfl.jobs.label_holder import LabelHolderFile
+from flwr_vfl.jobs.simulation import about_party, read_party
 from flwr_vfl.settings import read_toml
 from flwr_vfl.strategies.opening import few_rows_note
+from flwr_vfl.strategies.settings import StrategySettings
 
 _CLASSES_SHOWN = 10
 
@@ -33,9 +36,15 @@ class Finding:
     notes: list[str]
 
 
-def is_party_file(path: Path) -> bool:
-    """Whether `path` is a deployed party's config rather than a job."""
-    return "store" in read_toml(path) and "labels" not in read_toml(path)
+def is_deployed(path: Path) -> bool:
+    """Whether `path` is one side's config in a deployment, rather than a job."""
+    return "store" in read_toml(path)
+
+
+def check_labels(file: Path, keys: Mapping[str, Any]) -> Iterator[Finding]:
+    """Yield what the label holder would read from its file, with these settings."""
+    settings = StrategySettings.parse(keys, "the command line")
+    yield _describe_labels(read_labels(file, settings), settings)
 
 
 def check_files(files: Iterable[Path], keys: Mapping[str, Any]) -> Iterator[Finding]:
@@ -45,11 +54,17 @@ def check_files(files: Iterable[Path], keys: Mapping[str, Any]) -> Iterator[Find
         yield _describe(read_table(file, settings), settings)
 
 
-def check_party_file(path: Path) -> Iterator[Finding]:
-    """Yield what a deployed party would read from each of its data sets."""
-    node = load_party(path)
-    for name in node.party.datasets:
-        yield _describe(node.dataset(name).table, node.party)
+def check_deployed(path: Path) -> Iterator[Finding]:
+    """Yield what a deployed party, or label holder, would read from each of its data sets."""
+    if "labels" in (keys := read_toml(path)):
+        holder = LabelHolderFile.parse(keys, str(path))
+        for file in [holder.labels] if isinstance(holder.labels, str) else holder.labels.values():
+            labels = read_labels(path.parent / Path(file).expanduser(), holder)
+            yield _describe_labels(labels, holder)
+    else:
+        node = load_party(path)
+        for name in node.party.datasets:
+            yield _describe(node.dataset(name).table, node.party)
 
 
 def check_job(job: Job) -> Iterator[Finding]:
@@ -57,20 +72,24 @@ def check_job(job: Job) -> Iterator[Finding]:
     labels = read_labels(job.labels, job)
     yield _describe_labels(labels, job)
     for name in job.names:
-        party = job.parties[name]
-        if job.dataset not in party.datasets:
-            raise InputError(f"The party '{name}' lists no data set '{job.dataset}'. Add it.")
-        table = read_table(party.datasets[job.dataset], party, name=f"the data of '{name}'")
-        matched = np.flatnonzero(pd.Index(table.ids).isin(labels.ids))
-        why = explain_mismatch(labels.ids, table.ids)
-        if not len(matched):
-            advice = why or "Check that both use the same id column."
-            raise InputError(f"{table.name} has no id in common with {labels.name}. {advice}")
-        finding = _describe(table.take(matched), party)
-        dropped = len(table) - len(matched)
-        finding.headline = f"{name}: {finding.headline}; matched, and {dropped:,} more dropped"
-        finding.notes += filter(None, [why, few_rows_note(name, len(matched), len(labels.ids))])
-        yield finding
+        try:
+            yield _describe_party(name, job, labels)
+        except InputError as error:
+            raise InputError(about_party(name, str(error))) from None
+
+
+def _describe_party(name: str, job: Job, labels: Labels) -> Finding:
+    table = read_party(job, name)
+    matched = np.flatnonzero(pd.Index(table.ids).isin(labels.ids))
+    why = explain_mismatch(labels.ids, table.ids)
+    if not len(matched):
+        advice = why or "Check that both use the same id column."
+        raise InputError(f"{table.name} has no id in common with {labels.name}. {advice}")
+    finding = _describe(table.take(matched), job.parties[name])
+    dropped = len(table) - len(matched)
+    finding.headline = f"{name}: {finding.headline} that match a label; {dropped:,} rows dropped"
+    finding.notes += filter(None, [why, few_rows_note(name, len(matched), len(labels.ids))])
+    return finding
 
 
 def _describe(table: Table, options: ReadOptions) -> Finding:

@@ -20,7 +20,8 @@ from flwr_vfl.strategies.settings import DEFAULT_ROUNDS, StrategySettings, check
 from flwr_vfl.strategies.vertical import VerticalStrategy
 
 # What the label holder sets for itself also holds for the parties it simulates, unless they differ.
-_INHERITED = ("id", "normalize_ids", "device", "precision")
+_LIMITS = ("max_rows", "max_columns", "max_cell_length", "max_megabytes")
+INHERITED = ("id", "normalize_ids", "device", "precision", *_LIMITS)
 
 
 class Job(StrategySettings, RayOptions):
@@ -45,7 +46,7 @@ class Job(StrategySettings, RayOptions):
         values = _given(values)
         if not isinstance(values, dict) or not isinstance(values.get("parties"), Mapping):
             return values
-        defaults = {key: values[key] for key in _INHERITED if key in values}
+        defaults = {key: values[key] for key in INHERITED if key in values}
         if isinstance(common := _given(values.get("party", {})), dict):
             defaults |= common
         parties = {name: defaults | as_party_keys(p) for name, p in values["parties"].items()}

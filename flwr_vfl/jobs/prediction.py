@@ -6,15 +6,18 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 
 from flwr_vfl.clients.model import Record
 from flwr_vfl.clients.node import PartyNode
 from flwr_vfl.clients.settings import Party
+from flwr_vfl.clients.store import Store
+from flwr_vfl.data.ids import explain_mismatch
 from flwr_vfl.data.reading import read_table
 from flwr_vfl.data.table import Table
 from flwr_vfl.errors import InputError
-from flwr_vfl.jobs.job import as_party_keys
-from flwr_vfl.jobs.simulation import local_grid, own_logs, party_store
+from flwr_vfl.jobs.job import INHERITED, as_party_keys
+from flwr_vfl.jobs.simulation import about_party, local_grid, own_logs, party_store
 from flwr_vfl.settings import suggest
 from flwr_vfl.strategies import logger
 from flwr_vfl.strategies.model import ServerModel
@@ -47,7 +50,7 @@ def predict(
     model = load_model(folder / "server", options)
     if not parties:
         raise InputError("There is no party to predict from. Give at least one.")
-    common = {key: settings[key] for key in ("id", "device") if key in settings}
+    common = {key: getattr(options, key) for key in INHERITED if key in options.model_fields_set}
     nodes = [
         stored_party(folder, model, name, common | as_party_keys(party))
         for name, party in parties.items()
@@ -58,6 +61,8 @@ def predict(
         table = read_table(rows, model.settings, name="the rows to score")
     if OWN_FEATURES in model.manifest.parties and not table.has_features:
         logger.warning("The label holder's own features are missing. Give them with --rows.")
+    for node in nodes:
+        _warn_of_near_misses(table, node, model.settings.dataset)
     with own_logs({node.name: node.store for node in nodes}) as notes:
         frame = score_rows(local_grid(nodes), model, table, options, parties)
     for note in notes:
@@ -72,6 +77,16 @@ def model_name(folder: Path) -> str:
     raise InputError(f"{folder} holds no trained model. Give the folder that train wrote.")
 
 
+class _SharedStore(Store):
+    """Keeps its match in memory, because a prediction that ends deletes all that are on disk."""
+
+    def save_match(self, token: str, fields: dict[str, Any], rows: Tensor) -> None:
+        self._match = fields, rows
+
+    def load_match(self, token: str) -> tuple[dict[str, Any], Tensor]:
+        return self._match
+
+
 def stored_party(folder: Path, model: ServerModel, name: str, keys: Mapping[str, Any]) -> PartyNode:
     """Return a party of a finished job, with its stored settings under the given `keys`."""
     manifest, dataset = model.manifest, model.settings.dataset
@@ -80,7 +95,7 @@ def stored_party(folder: Path, model: ServerModel, name: str, keys: Mapping[str,
             f"The model in {folder} has no party '{name}'. {suggest(name, list(manifest.weights))} "
             "Name a file's party as in --party NAME=FILE."
         )
-    store = party_store(folder, name)
+    store = _SharedStore(party_store(folder, name).folder)
     if not store.model_folder(manifest.model).is_dir():
         raise InputError(
             f"{store.folder} does not hold the party '{name}' of this model. Restore it from the "
@@ -95,10 +110,24 @@ def stored_party(folder: Path, model: ServerModel, name: str, keys: Mapping[str,
     return PartyNode(name, party, store, resident=True)
 
 
+def _table_of(node: PartyNode, dataset: str) -> Table:
+    try:
+        return node.dataset(dataset).table
+    except InputError as error:
+        raise InputError(about_party(node.name, str(error))) from None
+
+
+def _warn_of_near_misses(rows: Table, node: PartyNode, dataset: str) -> None:
+    held = _table_of(node, dataset).ids
+    lacking = rows.ids[~pd.Index(rows.ids).isin(held)]
+    if why := explain_mismatch(lacking, held, "the rows to score"):
+        logger.warning("%s: %s", node.name, why)
+
+
 def _every_id(nodes: list[PartyNode], dataset: str) -> Table:
     written: dict[str, str] = {}
     for node in nodes:
-        table = node.dataset(dataset).table
+        table = _table_of(node, dataset)
         for id_, spelling in zip(table.ids, table.written_ids, strict=True):
             written.setdefault(id_, spelling)
     ids, spellings = (np.array(list(part), dtype=object) for part in (written, written.values()))

@@ -1,18 +1,27 @@
 """Simulated parties: their ClientApp, and their own logs as the source of detailed errors."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from flwr.app import Context
 from flwr.clientapp import ClientApp
 
 from flwr_vfl.clients.app import add_handlers
 from flwr_vfl.clients.node import PartyNode
+from flwr_vfl.clients.settings import PartySettings
 from flwr_vfl.clients.store import Store
 from flwr_vfl.errors import InputError, PartyError
 from flwr_vfl.jobs.job import Job
+from flwr_vfl.protocol.refusals import RefusedError
 from flwr_vfl.runtimes.local import LocalGrid
+
+if TYPE_CHECKING:
+    from flwr_vfl.data.table import Table
+
+_PARTY_KEY = re.compile(r"'({0})'|\b({0}) = ".format("|".join(PartySettings.model_fields)))
 
 
 def party_store(out: Path, name: str, secret: bytes | None = None) -> Store:
@@ -24,6 +33,14 @@ def party_node(job: Job, name: str, *, resident: bool = False) -> PartyNode:
     """Return one of the job's parties."""
     store = party_store(job.out, name, job.secret_of("party", name))
     return PartyNode(name, job.parties[name], store, resident=resident)
+
+
+def read_party(job: Job, name: str) -> "Table":
+    """Return the rows that one of the job's parties would train on."""
+    try:
+        return party_node(job, name).dataset(job.dataset).table
+    except RefusedError as error:
+        raise InputError(str(error)) from None
 
 
 def simulated_party_app(job_of: Callable[[Context, int], Job]) -> ClientApp:
@@ -53,6 +70,25 @@ def local_grid(nodes: Sequence[PartyNode]) -> LocalGrid:
     return LocalGrid(app, len(nodes))
 
 
+def about_party(name: str, problem: str) -> str:
+    """Return a party's problem under its name, and where to write any key that it recommends."""
+    where = f" To set a key for this party alone, write parties.{name}.KEY."
+    return f"Party '{name}': {problem}{where if _PARTY_KEY.search(problem) else ''}"
+
+
+def _with_detail(error: PartyError, detail: str) -> PartyError:
+    if not detail.startswith("Traceback"):
+        return PartyError(about_party(error.party, detail), error.party, error.code)
+    # Most often it is the user's own module or hook, and a failed first run leaves no log behind.
+    lines = detail.splitlines()
+    last = max(number for number, line in enumerate(lines) if line.startswith('  File "'))
+    cause = " ".join(line for line in lines[last:] if not line.startswith(" "))
+    message = f"Party '{error.party}' failed with {cause} ({lines[last].strip()})"
+    failure = PartyError(message, error.party, error.code)
+    failure.add_note(detail)
+    return failure
+
+
 @contextmanager
 def own_logs(stores: Mapping[str, Store]) -> Iterator[list[str]]:
     """Read what the parties logged meanwhile. No message carries it, but one user owns all sides.
@@ -69,9 +105,7 @@ def own_logs(stores: Mapping[str, Store]) -> Iterator[list[str]]:
         refusals = stores[party].read_log("refusal", offsets[party]) if party in stores else []
         if refusals and refusals[-1]["code"] == error.code:
             detail = refusals[-1]["detail"].strip()
-            if detail.startswith("Traceback"):
-                detail = f"it failed with {detail.splitlines()[-1]}"
-            raise PartyError(f"Party '{party}': {detail}", party, error.code) from None
+            raise _with_detail(error, detail) from None
         raise
     for name, store in stores.items():
         notes += [f"{name}: {entry['text']}" for entry in store.read_log("note", offsets[name])]

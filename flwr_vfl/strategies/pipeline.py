@@ -1,6 +1,6 @@
 """Run a list of hooks in order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -33,14 +33,14 @@ class Pipeline:
         """Run `Hook.on_embeddings`, and blank the blocks that it masked."""
         context.received = embeddings
         for hook in self.hooks:
-            embeddings = hook.on_embeddings(dict(embeddings), context)
+            embeddings = _changed(hook.on_embeddings, embeddings, context)
         return embeddings if context.mask is context.received_mask else _blank(embeddings, context)
 
     def depart(self, gradients: Blocks, context: HookContext) -> Blocks:
         """Run `Hook.on_gradients`. A masked block teaches its party nothing."""
         gradients = _blank(gradients, context)
         for hook in self.hooks:
-            gradients = hook.on_gradients(gradients, context)
+            gradients = _changed(hook.on_gradients, gradients, context)
         return gradients
 
     def before_head(self, embeddings: Blocks, context: HookContext) -> Blocks:
@@ -48,7 +48,7 @@ class Pipeline:
         for hook in self.hooks:
             if context.phase == "fit":
                 hook.fit(embeddings, context)
-            embeddings = hook.before_head(dict(embeddings), context)
+            embeddings = _changed(hook.before_head, embeddings, context)
         return embeddings
 
     def after_head(self, scores: Tensor, context: HookContext) -> Tensor:
@@ -69,6 +69,21 @@ class Pipeline:
         for index, hook in enumerate(self.hooks):
             if own := storage.unnest(f"hooks/{index}", state):
                 hook.load_state_dict(own)
+
+
+def _changed(
+    method: Callable[[Blocks, HookContext], Blocks], blocks: Blocks, context: HookContext
+) -> Blocks:
+    """Return what a hook makes of `blocks`, in their order, which is the head's."""
+    result = method(dict(blocks), context)
+    shapes = {party: tuple(block.shape) for party, block in blocks.items()}
+    found = result.items() if isinstance(result, Mapping) else ()
+    if {party: getattr(block, "shape", None) for party, block in found} != shapes:
+        raise InputError(
+            f"{method.__qualname__} must return a dict of tensors with the shapes it was given, "
+            f"{shapes}. To leave a block out, assign a new context.mask."
+        )
+    return {party: result[party] for party in blocks}
 
 
 def _blank(blocks: Blocks, context: HookContext) -> Blocks:

@@ -1,7 +1,7 @@
 """What the label holder decides."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
@@ -71,6 +71,13 @@ class StrategySettings(LabelOptions, Connection):
     precision: Literal["float32", "float64"] = "float32"
     wire: Encoding = "int8"
     max_width: int = Field(default=1024, ge=1, le=MAX_WIDTH)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_batches_exact(cls, values: Any) -> Any:
+        if isinstance(values, Mapping) and values.get("schedule") == "batch":
+            return {"wire": "lossless", **values}
+        return values
 
     @model_validator(mode="after")
     def _leave_rows_to_train_on(self) -> Self:
