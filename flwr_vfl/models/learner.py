@@ -16,6 +16,7 @@ from flwr_vfl.models.passes import (
 from flwr_vfl.randomness import derive_generator, derive_seed, seeded
 
 _MIN_LOCAL_STEPS = 100
+_MOST_LOCAL_ROWS = 250_000
 _LONGEST_STEP = 2.0
 
 
@@ -48,6 +49,11 @@ class Learner:
             The share of the learning rate to start at. It falls to zero over the steps, so that
             the embeddings sent next carry little of the last batches' noise.
         """
+        order = derive_generator(self.key, "order", version)
+        if len(inputs) > _MOST_LOCAL_ROWS:
+            # A new sample each round bounds the time that a round takes.
+            sample = torch.randperm(len(inputs), generator=order)[:_MOST_LOCAL_ROWS]
+            inputs, gradient = inputs[sample], gradient[sample]
         size = gradient.double().square().mean().sqrt()
         if size == 0:
             return
@@ -57,7 +63,6 @@ class Learner:
         # Once most rows are fitted, the few that are not would get steps of many deviations.
         lengths = steps.square().mean(1, keepdim=True).sqrt()
         targets = embeddings - spread * steps * (_LONGEST_STEP / lengths).clamp(max=1)
-        order = derive_generator(self.key, "order", version)
         rows = len(inputs)
         batches = draw_batches(rows, batch_size_for(rows), order, at_least=_MIN_LOCAL_STEPS)
         with seeded(derive_seed(self.key, "dropout", version), inputs.device):
