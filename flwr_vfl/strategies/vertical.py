@@ -147,6 +147,9 @@ class VerticalStrategy(Strategy):
             self._open(grid, initial_arrays or ArrayRecord(), num_rounds, timeout)
             session, deliver = self._session, self._federation.deliver
             current, result.arrays = max(t.progress.epoch for t in session.teams), self._arrays()
+            if initial_arrays and not current:
+                # The opening exchange has already moved the head, and round 0 is about these.
+                result.arrays = initial_arrays
             while True:
                 if finished := not session.due(num_rounds):
                     config = evaluate_config or ConfigRecord()
