@@ -71,6 +71,11 @@ class Panels:
             columns.append(lowest.where(lowest == highest, ABSTAIN))
         return torch.stack(columns, dim=1)
 
+    def support(self, log_probabilities: Tensor, mask: Tensor) -> Tensor:
+        """Return ``[n, H, C]``: the least that any of a hypothesis's panels gives each class."""
+        known = log_probabilities.where(self.complete(mask)[..., None], -torch.inf)
+        return torch.stack([known[:, free].amin(1) for free in self.free], dim=1)
+
     def certified(self, verdicts: Tensor, mask: Tensor) -> Tensor:
         """Return ``[n]``: whether every hypothesis that could be the true one holds.
 

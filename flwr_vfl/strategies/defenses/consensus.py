@@ -1,5 +1,6 @@
 """Overrule the final head where the parties that could all be honest agree against it."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -19,6 +20,7 @@ _MOST_ROWS = 100_000
 _TOLERATED_COST = 0.01
 _TOLERATED_MISTAKES = 0.025
 _COVERAGE = 0.99
+_FAR_OFF = 5.0
 
 
 class _PanelHeads(nn.Module):
@@ -120,13 +122,17 @@ class Consensus(FittedHook):
     def _overrule(self, scores: Tensor, panels: Tensor, context: HookContext) -> Tensor:
         task, mask = context.task, context.received_mask
         votes = task.decide(panels.flatten(0, 1)).view(panels.shape[:2])
-        verdicts, decided = self.panels.verdicts(votes, self._heard(context)), task.decide(scores)
+        heard, decided = self._heard(context), task.decide(scores)
+        verdicts = self.panels.verdicts(votes, heard)
         if context.phase == "calibrate":
             self._choose_hypotheses(verdicts, decided, context)
         if context.certify:
             context.certified = self.panels.certified(verdicts, mask)
         else:
             verdicts = verdicts.where(self._own.enforced, ABSTAIN)
+        if task.kind == "multiclass":
+            undecided = (verdicts == ABSTAIN).all(1, keepdim=True)
+            verdicts = torch.where(undecided, self._nearest(panels, heard, decided), verdicts)
         verdict, hypothesis = verdicts.max(1)
         overruled = ((verdict != ABSTAIN) & (verdict != decided))[:, None]
         if self.panels.accused.sum(1).max() == self.liars:
@@ -134,6 +140,17 @@ class Consensus(FittedHook):
             accused = self.panels.accused.to(mask.device)[hypothesis] & mask
             context.suspects = context.suspects | (accused & overruled & alone)
         return torch.where(overruled, _just_winning(scores, verdict.clamp_min(0), task), scores)
+
+    def _nearest(self, panels: Tensor, heard: Tensor, decided: Tensor) -> Tensor:
+        """Return a verdict of the hypothesis that comes nearest to holding, if the head is far off.
+
+        Otherwise a liar could have any class it likes on the rows where honest panels differ.
+        """
+        support = self.panels.support(panels.detach().log_softmax(2), heard)
+        of_head = support.amax(1).gather(1, decided[:, None])
+        best, classes = support.where(self._own.enforced[:, None], -torch.inf).max(2)
+        chosen = (best == best.amax(1, keepdim=True)) & (best > of_head + math.log(_FAR_OFF))
+        return classes.where(chosen, ABSTAIN)
 
     def _choose_hypotheses(self, verdicts: Tensor, decided: Tensor, context: HookContext) -> None:
         targets = context.targets
