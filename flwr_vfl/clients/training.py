@@ -48,6 +48,7 @@ class Training:
         self._in_memory: int | None = None
         self._batch: Tensor | None = None
         self._sent: tuple[PartyContext, Tensor] | None = None
+        self._unaltered: Tensor | None = None
 
     def start(self, request: Start) -> Embeddings:
         """Release the embeddings of the untrained bottom."""
@@ -71,7 +72,9 @@ class Training:
         if rows and self._batch is None:
             context = model.prepare("train", self._ids[self._train], self._inputs[self._train])
             gradient = self._receive(gradient, context)
-            self._learner.follow(context.inputs, gradient, model.step, request.rate)
+            self._learner.follow(
+                context.inputs, gradient, model.step, request.rate, self._unaltered
+            )
         elif rows:
             context, outputs = self._sent or self._forward()
             self._learner.backward(context.inputs, outputs, self._receive(gradient, context))
@@ -126,6 +129,7 @@ class Training:
             validation = model.embed("validation", self._ids[part], self._inputs[part])
         if batch is None:
             embeddings = model.embed("train", self._ids[self._train], self._inputs[self._train])
+            self._unaltered = None if model.hooks or model.settings.clip else embeddings
         elif len(batch):
             context, outputs = self._sent = self._forward()
             embeddings = model.release(outputs.detach(), context, batch=True)
@@ -165,7 +169,7 @@ class Training:
             self.model.bottom.load_state_dict(storage.unnest("weights", state))
         self.model.load_hook_state(state)
         self.model.step, self.model.epoch = version, fields["epoch"]
-        self._batch, self._sent = state.get("batch"), None
+        self._batch, self._sent, self._unaltered = state.get("batch"), None, None
 
     def _check_batch(self, batch: Tensor | None) -> None:
         record = self.model.record

@@ -33,17 +33,25 @@ def mlp(
     return nn.Sequential(nn.Flatten(), *dense_stack(inputs, *hidden, width, dropout=dropout))
 
 
-def cnn(shape: Sequence[int], width: int, channels: int = 32, hidden: int = 128) -> nn.Module:
+def cnn(shape: Sequence[int], width: int, channels: int = 64, hidden: int = 128) -> nn.Module:
     """Return the RVFR paper's CIFAR-10 bottom: one convolution and two dense layers (Table 1)."""
     depth, rows, columns = _image_shape(shape, "cnn")
-    flat = channels * math.ceil(rows / 2) * math.ceil(columns / 2)
+    flat = channels * math.ceil(rows / 4) * math.ceil(columns / 4)
     return nn.Sequential(
-        nn.Conv2d(depth, channels, 3, padding=1),
+        _ChannelsLast(),
+        nn.Conv2d(depth, channels, 5, stride=2, padding=2),
         nn.MaxPool2d(2, ceil_mode=True),
         nn.ReLU(),
         nn.Flatten(),
         *dense_stack(flat, hidden, width),
     )
+
+
+class _ChannelsLast(nn.Module):
+    """Changes no value. On a CPU, pooling is several times faster in this memory layout."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images.to(memory_format=torch.channels_last)
 
 
 def resnet(shape: Sequence[int], width: int, depth: int = 18) -> nn.Module:

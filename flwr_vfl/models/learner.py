@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
 
 from flwr_vfl.models.passes import (
     batch_size_for,
@@ -18,6 +19,8 @@ from flwr_vfl.randomness import derive_generator, derive_seed, seeded
 _MIN_LOCAL_STEPS = 100
 _MOST_LOCAL_ROWS = 250_000
 _LONGEST_STEP = 2.0
+_CONVOLUTION_STRIDE = 2.0
+_WIDEST_WHITENED = 256
 
 
 @dataclass
@@ -38,7 +41,14 @@ class Learner:
     key: bytes
     penalty: Callable[[Tensor, Tensor], Tensor] | None = None
 
-    def follow(self, inputs: Tensor, gradient: Tensor, version: int, rate: float) -> None:
+    def follow(
+        self,
+        inputs: Tensor,
+        gradient: Tensor,
+        version: int,
+        rate: float,
+        embeddings: Tensor | None = None,
+    ) -> None:
         """Take the epoch schedule's local steps towards ``h - std(h) * g / rms(g)``.
 
         Parameters
@@ -48,6 +58,8 @@ class Learner:
         rate : float
             The share of the learning rate to start at. It falls to zero over the steps, so that
             the embeddings sent next carry little of the last batches' noise.
+        embeddings : Tensor, optional
+            The bottom's present embeddings of `inputs`, if known. That saves a pass.
         """
         order = derive_generator(self.key, "order", version)
         if len(inputs) > _MOST_LOCAL_ROWS:
@@ -57,9 +69,14 @@ class Learner:
         size = gradient.double().square().mean().sqrt()
         if size == 0:
             return
-        embeddings = forward_frozen(self.module, inputs)
+        if embeddings is None:
+            embeddings = forward_frozen(self.module, inputs)
         spread = embeddings.var(0, correction=0).mean().sqrt().clamp_min(1e-3)
         steps = (gradient / size).to(embeddings.dtype)
+        if self._is_convolutional and steps.shape[1] <= _WIDEST_WHITENED:
+            # Their first embeddings hardly vary, and tell few classes apart. Short steps along
+            # the plain gradient would take four times as many rounds.
+            steps, spread = _whitened(steps), spread.clamp_min(_CONVOLUTION_STRIDE)
         # Once most rows are fitted, the few that are not would get steps of many deviations.
         lengths = steps.square().mean(1, keepdim=True).sqrt()
         targets = embeddings - spread * steps * (_LONGEST_STEP / lengths).clamp(max=1)
@@ -78,6 +95,10 @@ class Learner:
                 loss.backward()
                 self.optimizer.step()
 
+    @property
+    def _is_convolutional(self) -> bool:
+        return any(isinstance(layer, _ConvNd) for layer in self.module.modules())
+
     def forward(self, inputs: Tensor, version: int) -> Tensor:
         """Run the batch schedule's forward pass. The same version draws the same dropout."""
         with seeded(derive_seed(self.key, "dropout", version), inputs.device):
@@ -91,3 +112,12 @@ class Learner:
         else:
             outputs.backward(gradient)
         self.optimizer.step()
+
+
+def _whitened(steps: Tensor) -> Tensor:
+    """Return `steps` with every direction they use equally strong, and a mean square of one."""
+    variances, axes = torch.linalg.eigh((steps.T @ steps).double() / len(steps))
+    # Directions that hold only rounding error must stay weak.
+    gains = (variances + 0.01 * variances.mean()).rsqrt()
+    white: Tensor = steps @ (axes * gains @ axes.T).to(steps.dtype)
+    return white / white.square().mean().sqrt()
