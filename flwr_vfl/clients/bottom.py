@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from flwr_vfl.clients.limits import NormClip
 from flwr_vfl.clients.settings import PartySettings
 from flwr_vfl.models.bottoms import BOTTOMS, DEFAULT_WIDTH
-from flwr_vfl.models.passes import build_optimizer, output_width
+from flwr_vfl.models.passes import build_optimizer, check_trainable, output_width
 from flwr_vfl.privacy.decorrelation import distance_correlation
 from flwr_vfl.privacy.invariant_adam import InvariantAdam
 from flwr_vfl.privacy.orthogonal import dense_positions, dense_weights, rotate
@@ -32,6 +32,7 @@ def build_bottom(settings: PartySettings, example: Tensor, secret: bytes) -> nn.
         width = settings.width or DEFAULT_WIDTH
         bottom = settings.bottom.build(nn.Module, shape, width, built_in=BOTTOMS).to(example)
         output_width(bottom, example, "bottom")
+        check_trainable(bottom, "bottom")
         position = rotation_position(settings)
         if position != "none":
             key = derive_key(secret, "rotation")

@@ -51,6 +51,12 @@ def output_width(module: nn.Module, example: Tensor, what: str) -> int:
     return outputs.shape[1]
 
 
+def check_trainable(module: nn.Module, what: str) -> None:
+    """Check up front that an optimiser would have something to do."""
+    if not any(weight.requires_grad for weight in module.parameters()):
+        raise InputError(f"The {what} has no weights to train. End it with an nn.Linear.")
+
+
 def draw_batches(
     rows: int, size: int, generator: torch.Generator, *, at_least: int = 1
 ) -> list[Tensor]:
