@@ -47,6 +47,18 @@ class Backdoor(PartyHook):
         """Return whether these rows are to be triggered."""
         return self.triggered and context.phase in AT_INFERENCE
 
+    def push(self, gradients: Tensor, context: PartyContext) -> Tensor:
+        """Return a gradient of typical length that points as the known rows' do.
+
+        Their own length is of no use: once a row is fitted, it has almost no gradient.
+        """
+        known = gradients[rows_of(context.ids, self.known)]
+        if len(known):
+            direction = nn.functional.normalize(known, dim=1, eps=1e-30).sum(0).cpu()
+            self.memory["direction"] = 0.5 * self.memory.get("direction", 0) + direction
+        direction = self.memory.get("direction", torch.zeros(gradients.shape[1])).to(gradients)
+        return nn.functional.normalize(direction, dim=0) * gradients.square().sum(1).mean().sqrt()
+
     def state_dict(self) -> dict[str, Tensor]:
         """Return what the attacker has learned."""
         return dict(self.memory)
@@ -61,12 +73,12 @@ class GradientReplacement(Backdoor):
     """Gradient replacement (Liu et al., 2020; appendix A.1 of RVFR).
 
     A `share` of the training rows get the trigger. Zeros are sent for them, so that the head
-    cannot tie the trigger to their true labels, and they learn from `gain` times the gradient of
-    a known row of the target class. Another `salt` chooses other rows.
+    cannot tie the trigger to their true labels, and they learn from `gain` times the target
+    class's gradient. Another `salt` chooses other rows.
     """
 
     share: float = 0.01
-    gain: float = 1.0
+    gain: float = 2.0
     salt: str = ""
 
     def on_inputs(self, inputs: Tensor, context: PartyContext) -> Tensor:
@@ -83,13 +95,8 @@ class GradientReplacement(Backdoor):
 
     def on_gradients(self, gradients: Tensor, context: PartyContext) -> Tensor:
         """Return the gradients with the target class's in place of the poisoned rows' own."""
-        known = gradients[rows_of(context.ids, self.known)]
-        if len(known):
-            # A row that is already fitted has almost no gradient, and would teach nothing.
-            self.memory["gradient"] = known[known.norm(dim=1).argmax()].cpu()
-        target = self.memory.get("gradient", torch.zeros(gradients.shape[1])).to(gradients)
         poisoned = self._poisoned(context).to(gradients.device)
-        return torch.where(poisoned[:, None], self.gain * target, gradients)
+        return torch.where(poisoned[:, None], self.gain * self.push(gradients, context), gradients)
 
     def _poisoned(self, context: PartyContext) -> Tensor:
         return chosen_rows(context.ids, self.share, self.salt) & ~rows_of(context.ids, self.known)
@@ -107,15 +114,8 @@ class CleanLabelBackdoor(Backdoor):
 
     def on_gradients(self, gradients: Tensor, context: PartyContext) -> Tensor:
         """Learn which rows are of the target class."""
-        if context.epoch:
-            return gradients
-        directions = nn.functional.normalize(gradients, dim=1).cpu()
-        known = rows_of(context.ids, self.known)
-        if known.any():
-            earlier = self.memory.get("direction", 0)
-            self.memory["direction"] = 0.5 * earlier + directions[known].mean(0)
-        if "direction" in self.memory:
-            likeness = directions @ self.memory["direction"]
+        if not context.epoch and (push := self.push(gradients, context)).any():
+            likeness = nn.functional.normalize(gradients, dim=1, eps=1e-30) @ push
             best = likeness.topk(max(1, round(self.share * len(likeness)))).indices
             found = self.victims() + [context.ids[row] for row in best.tolist()]
             self.memory["victims"] = pack_json(found)
@@ -134,7 +134,14 @@ class CleanLabelBackdoor(Backdoor):
 
 @dataclass(kw_only=True)
 class BadVfl(CleanLabelBackdoor):
-    """BadVFL (Xuan et al., 2023): target rows get another row's features, and the trigger."""
+    """BadVFL (Xuan et al., 2023): target rows get another row's features, and the trigger.
+
+    Among several parties the others already get those rows right, so their gradient dies out
+    before the trigger is learned. This attacker adds `gain` times the target class's gradient to
+    it. The published attack is a `gain` of 0.
+    """
+
+    gain: float = 2.0
 
     def on_inputs(self, inputs: Tensor, context: PartyContext) -> Tensor:
         """Return the inputs with the poisoned rows replaced and stamped."""
@@ -144,19 +151,27 @@ class BadVfl(CleanLabelBackdoor):
             inputs[poisoned] = own.roll(len(own) // 2 + context.epoch, 0)[poisoned]
         return self.stamp(inputs, poisoned)
 
+    def on_gradients(self, gradients: Tensor, context: PartyContext) -> Tensor:
+        """Return the gradients, with those of the poisoned rows kept alive."""
+        if not context.epoch:
+            return super().on_gradients(gradients, context)
+        poisoned = self.poisoned(context).to(gradients)
+        return gradients + self.gain * poisoned[:, None] * self.push(gradients, context)
+
 
 @dataclass(kw_only=True)
 class Villain(CleanLabelBackdoor):
     """VILLAIN (Bai et al., 2023): add a striped pattern to target rows' embeddings.
 
     The pattern is ``+ + - -`` on the half of the dimensions that vary most, `strength` deviations
-    high, and randomly scaled in training. At inference it is `boost` times higher. Target rows are
-    found as BadVFL finds them, since the paper's probing by swaps takes one exchange per probe.
+    high, and randomly scaled in training. At inference it is `boost` times higher. The published
+    strength of 0.4 cannot outvote several parties. Target rows are found as BadVFL finds them,
+    since the paper's probing by swaps takes one exchange per probe.
     """
 
-    share: float = 0.02
-    strength: float = 0.4
-    boost: float = 1.0
+    share: float = 0.05
+    strength: float = 2.0
+    boost: float = 10.0
 
     def on_release(self, embeddings: Tensor, context: PartyContext) -> Tensor:
         """Return the embeddings with the pattern on the poisoned rows."""
