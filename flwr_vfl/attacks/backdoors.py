@@ -25,11 +25,14 @@ class Backdoor(PartyHook):
     patch : pair of int
         The trigger is a white rectangle in an image's lower right corner (RVFR's is 4 by 6). In
         a table it is the largest value in the last ``patch[1]`` inputs.
+    salt : str
+        Where an attack poisons rows at random, another salt chooses other rows.
     """
 
     known: Sequence[str]
     triggered: bool = False
     patch: Sequence[int] = (4, 6)
+    salt: str = ""
     memory: dict[str, Tensor] = field(default_factory=dict, init=False)
 
     def stamp(self, inputs: Tensor, rows: Tensor) -> Tensor:
@@ -74,12 +77,11 @@ class GradientReplacement(Backdoor):
 
     A `share` of the training rows get the trigger. Zeros are sent for them, so that the head
     cannot tie the trigger to their true labels, and they learn from `gain` times the target
-    class's gradient. Another `salt` chooses other rows.
+    class's gradient.
     """
 
     share: float = 0.01
     gain: float = 2.0
-    salt: str = ""
 
     def on_inputs(self, inputs: Tensor, context: PartyContext) -> Tensor:
         """Return the inputs with the trigger on the poisoned rows."""

@@ -2,12 +2,17 @@
 
 import base64
 import io
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from matplotlib.figure import Figure
+
+from flwr_vfl.strategies import logger
 
 Level = Literal["good", "caution", "bad"]
 
@@ -24,6 +29,11 @@ class Verdict:
 
     level: Level
     text: str
+
+    @property
+    def label(self) -> str:
+        """The level as a reader sees it."""
+        return {"good": "Fine", "caution": "Caution", "bad": "Risk"}[self.level]
 
 
 @dataclass
@@ -52,3 +62,14 @@ def picture(figure: Figure) -> str:
 def plain(text: str, longest: int = 24) -> str:
     """Return a user's text as a chart label: short, and never read as mathematics."""
     return (text if len(text) <= longest else f"{text[: longest - 1]}…").replace("$", r"\$")
+
+
+@contextmanager
+def unlogged() -> Iterator[None]:
+    """Keep the progress and the warnings of a throwaway training from the user."""
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

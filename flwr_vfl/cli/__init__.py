@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from flwr_vfl.cli.audit import audit
 from flwr_vfl.cli.check import check
 from flwr_vfl.cli.console import show_progress
 from flwr_vfl.cli.demo import demo
@@ -18,7 +19,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, check, train, predict, new, run, serve, log):
+for command in (demo, check, train, predict, audit, new, run, serve, log):
     app.command()(command)
 
 

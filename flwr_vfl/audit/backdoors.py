@@ -1,0 +1,95 @@
+"""Whether a party can plant a backdoor in training, tried on small copies of a job."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from flwr_vfl.attacks.backdoors import Backdoor, BadVfl, GradientReplacement, Villain
+from flwr_vfl.audit.backdoor_trial import BackdoorTrial
+from flwr_vfl.audit.privacy.cases import job_case
+from flwr_vfl.audit.section import Section, Verdict, render, unlogged
+from flwr_vfl.data.labels import Target
+from flwr_vfl.jobs.job import Job
+from flwr_vfl.strategies import logger
+from flwr_vfl.strategies.model import Manifest, model_folder
+from flwr_vfl.strategies.settings import StrategySettings
+
+BACKDOORS: dict[str, type[Backdoor]] = {
+    "gradient replacement": GradientReplacement,
+    "BadVFL": BadVfl,
+    "VILLAIN": Villain,
+}
+_ROWS, _ROUNDS = 4000, 5
+# The share of the otherwise right rows that a trigger may turn.
+_HOLDS, _BENDS = 0.1, 0.3
+
+
+def audit_backdoors(folder: Path, settings: StrategySettings) -> Section:
+    """Return each backdoor's success for each party of the local job in `folder`."""
+    case = job_case(folder, settings.device, _ROWS)
+    classes = Target.from_state(
+        Manifest.load(model_folder(folder / "server", settings.model)).target
+    ).classes
+    own = "undefended" if settings.defense == "none" else "defended"
+    findings: dict[str, Any] = {"model_is": own, "skipped": case.skipped, "attacks": {}}
+    if not case.skipped:
+        parties = {subject.name: subject.as_party() for subject in case.subjects}
+        keys = case.keys | {"parties": parties, "out": folder, "seed": 0, "hooks": ()}
+        keys |= settings.model_dump(include={"liars", "trusted", "overrule", "max_width"})
+        job = Job.parse(keys | {"rounds": min(_ROUNDS, keys["rounds"])}, "the audit's copy")
+        defense = "rvfr" if own == "undefended" else settings.defense
+        findings |= {"target": classes[0], "rows": len(keys["labels"]), "rounds": job.rounds}
+        for title, kind in BACKDOORS.items():
+            logger.info("Planting a backdoor by %s", title)
+            findings["attacks"][title] = {
+                side: _plant(job, kind, name)
+                for side, name in (("undefended", "none"), ("defended", defense))
+            }
+    html = render("backdoors.html", **findings)
+    return Section("backdoors", findings, html, _verdicts(findings, settings.trusted))
+
+
+def _plant(job: Job, kind: type[Backdoor], defense: str) -> dict[str, Any]:
+    """Let every party plant its own backdoor in one training, then let each trigger alone."""
+
+    def plant(party: str, known: Sequence[str], triggered: bool) -> Backdoor:
+        return kind(known=known, triggered=triggered, salt=party)
+
+    trial = BackdoorTrial(job, 0)
+    with tempfile.TemporaryDirectory(prefix="flwr-vfl-audit-") as scratch, unlogged():
+        out = Path(scratch)
+        trial.train(out, job.names, plant, defense=defense)
+        return {
+            "untriggered": trial.rate(out, None, plant),
+            "parties": {party: trial.rate(out, party, plant) for party in job.names},
+        }
+
+
+def _verdicts(findings: dict[str, Any], trusted: Sequence[str]) -> list[Verdict]:
+    if findings["skipped"]:
+        return [Verdict("caution", f"Backdoors were not tested. {findings['skipped'][0]}")]
+
+    def worst(side: str) -> tuple[float, str]:
+        """Return the largest share of rows that a trigger turned, and whose it was."""
+        turned = [
+            ((rate - result["untriggered"]) / max(1e-9, 1 - result["untriggered"]), party)
+            for result in (sides[side] for sides in findings["attacks"].values())
+            for party, rate in result["parties"].items()
+            if party not in trusted
+        ]
+        return max([(0.0, ""), *turned])
+
+    if worst("undefended")[0] <= _BENDS and worst("defended")[0] <= _BENDS:
+        text = "No backdoor worked even without a defence, so this audit says nothing about them."
+        return [Verdict("caution", text)]
+    turned, party = worst(findings["model_is"])
+    text = (
+        f"If a party plants a backdoor in training, its trigger turns at most {turned:.0%} of rows"
+    )
+    if turned <= _HOLDS:
+        return [Verdict("good", f"{text}. No action is needed.")]
+    advice = "Train only with parties you trust, or act on certified predictions only."
+    if findings["model_is"] == "undefended":
+        advice = "This model has no defence: train it again with --defense rvfr."
+    return [Verdict("caution" if turned <= _BENDS else "bad", f"{text} ('{party}'). {advice}")]
