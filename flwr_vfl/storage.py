@@ -1,8 +1,9 @@
 """Atomic, versioned saves. Files are safetensors or JSON, so nothing is ever unpickled."""
 
+import contextlib
 import json
 import os
-import tempfile
+import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,19 +20,21 @@ FORMAT_VERSION = 1
 
 def write_bytes(path: Path, content: bytes, *, private: bool = True) -> None:
     """Replace `path` in one step: a kill or a full disk leaves the previous file whole."""
+    mode = 0o600 if private else 0o666
     try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"Cannot write {path}: it is a folder or a device. Name a file.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        handle, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+        draft = path.with_name(f".{path.name[:48]}.{secrets.token_hex(4)}")
         try:
-            with os.fdopen(handle, "wb") as file:
+            with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            if not private:
-                Path(draft).chmod(0o644)
-            Path(draft).replace(path)
+            draft.replace(path)
         finally:
-            Path(draft).unlink(missing_ok=True)
+            draft.unlink(missing_ok=True)
+        _sync_folder(path.parent)
     except OSError as error:
         raise InputError(
             f"Cannot write {path}: {error.strerror}. Free some space or choose another folder."
@@ -100,6 +103,16 @@ def unnest(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Take out the part that `nest` put under `prefix`."""
     start = f"{prefix}/"
     return {k.removeprefix(start): v for k, v in tensors.items() if k.startswith(start)}
+
+
+def _sync_folder(folder: Path) -> None:
+    # The other side acts on a save, so a power cut must not undo it. Windows cannot do this.
+    with contextlib.suppress(OSError):
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
 
 
 def _checked(document: dict[str, Any], path: Path, kind: str) -> dict[str, Any]:
