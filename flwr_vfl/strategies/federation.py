@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from flwr.app import Message
+from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from flwr_vfl.errors import PartyError
@@ -20,9 +21,13 @@ from flwr_vfl.strategies.settings import Connection
 UNREACHABLE = "unreachable"
 
 _MAX_REFUSALS = 4
-_LONGEST_PAUSE_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 1.0
 _GRACE_SECONDS = 10.0
-_UNCLAIMED = "no node took its name within {:g} s. Check its SuperNode, and the name in party.toml."
+_USUAL_GREETING_SECONDS = 30.0
+_UNCLAIMED = (
+    "no node took its name within {:g} s. Check its SuperNode, the name in its party.toml, and "
+    "any pin."
+)
 _REFUSALS = {int(refusal): refusal for refusal in Refusal}
 
 
@@ -35,6 +40,7 @@ class _Delivery:
     node: int = 0
     sent_at: float = 0.0
     failing_since: float | None = None
+    failure: str = ""
     refusals: int = 0
 
 
@@ -60,6 +66,7 @@ class Federation:
         self._roster = Roster(grid, parties, connection.pins, connection.patience, timeout)
         self.absent: dict[str, str] = {}
         self.exchanges = self.bytes = 0
+        self._looked_at = time.monotonic()
 
     @property
     def present(self) -> list[str]:
@@ -68,9 +75,11 @@ class Federation:
 
     def gather(self) -> None:
         """Wait until every party has a node."""
-        roster, began = self._roster, time.monotonic()
+        roster, began, told = self._roster, time.monotonic(), False
         self.exchanges += 1
         while missing := [party for party in self.present if party not in roster.nodes]:
+            if not told and (told := time.monotonic() - began > _USUAL_GREETING_SECONDS):
+                logger.info("Waiting up to %g s for: %s", self._patience, ", ".join(missing))
             roster.call()
             self._poll({}, began)
             if time.monotonic() - began > self._patience and not self._greeting_due(began):
@@ -124,11 +133,12 @@ class Federation:
     def _advance(self, party: str, delivery: _Delivery) -> None:
         now = time.monotonic()
         if delivery.id and now - delivery.sent_at > self._timeout:
-            self._fail(party, delivery, f"did not answer within {self._timeout:g} s")
+            self._fail(party, delivery, f"did not answer within the timeout of {self._timeout:g} s")
         if delivery.id:
             return
         if delivery.failing_since is not None and now - delivery.failing_since > self._patience:
-            self._give_up(party, f"it gave no usable answer for {self._patience:g} s.")
+            waited = f"no usable answer came in the next {self._patience:g} s"
+            self._give_up(party, f"it {delivery.failure}, and {waited}.")
         elif party not in self._roster.nodes:
             self._roster.call()
         else:
@@ -152,8 +162,17 @@ class Federation:
             elif id_ in parties:
                 replies.append((parties.pop(id_), reply))
         if not pulled:
+            self._notice_restarts(waiting)
             time.sleep(min(_LONGEST_PAUSE_SECONDS, 0.001 + (time.monotonic() - began) / 20))
         return replies
+
+    def _notice_restarts(self, waiting: Mapping[str, _Delivery]) -> None:
+        if time.monotonic() - self._looked_at < _GRACE_SECONDS:
+            return
+        restarted, self._looked_at = self._roster.restarted(), time.monotonic()
+        for party, delivery in waiting.items():
+            if delivery.id and delivery.node in restarted:
+                self._fail(party, delivery, "was restarted")
 
     def _accept(self, party: str, delivery: _Delivery, reply: Message) -> bool:
         if reply.has_content():
@@ -167,7 +186,9 @@ class Federation:
         # The reason's text is the party's, and is never shown or stored.
         refusal = _REFUSALS.get(reply.error.code)
         if refusal is None:
-            self._fail(party, delivery, f"failed with Flower's error code {reply.error.code}")
+            code = reply.error.code
+            what = "went offline" if code == ErrorCode.NODE_UNAVAILABLE else "failed"
+            self._fail(party, delivery, f"{what} (Flower's error code {code})")
         elif refusal.may_pass and delivery.refusals < _MAX_REFUSALS:
             delivery.refusals += 1
             delivery.id = ""
@@ -182,7 +203,7 @@ class Federation:
     def _fail(self, party: str, delivery: _Delivery, what: str) -> None:
         if delivery.failing_since is None:
             logger.warning("The party '%s' %s. Looking for it again.", party, what)
-            delivery.failing_since = time.monotonic()
+            delivery.failing_since, delivery.failure = time.monotonic(), what
         delivery.id = ""
         self._roster.forget(party, delivery.node)
 

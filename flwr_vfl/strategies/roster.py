@@ -23,7 +23,7 @@ class Roster:
     ----------
     pins : mapping
         For a party, the only node id that may claim its name. Ids are stable, and tied to a key,
-        when the SuperLink authenticates nodes.
+        when the SuperLink authenticates nodes. If all are pinned, no other node is greeted.
     patience : float
         How long a party is searched for. Nodes that gave no name are asked a few times within it.
     timeout : float
@@ -53,6 +53,7 @@ class Roster:
         self.unanswered: dict[str, int] = {}
         self.rivals: dict[str, int] = {}
         self._asked_at: dict[int, float] = {}
+        self._started_at: dict[int, str] = {}
 
     def forget(self, party: str, node: int) -> None:
         """Stop believing that the party is on `node`. A rival for its name takes over."""
@@ -67,15 +68,24 @@ class Roster:
     def call(self) -> None:
         """Greet every node that is not known to be a party, and has no greeting on its way."""
         now = time.monotonic()
-        for id_, node in list(self.unanswered.items()):
-            if now - self._asked_at[node] >= self._timeout:
-                del self.unanswered[id_]
-                self._silent(node)
+        self._abandon({n for n, at in self._asked_at.items() if now - at >= self._timeout})
         busy = {*self.nodes.values(), *self.rivals.values(), *self.unanswered.values()}
-        for node in self._grid.get_node_ids():
+        for node, started in self._online().items():
             rested = node not in self._asked_at or now - self._asked_at[node] >= self._interval
             if node not in busy and rested:
+                self._started_at[node] = started
                 self._greet(node)
+
+    def restarted(self) -> set[int]:
+        """Return the nodes that started anew, and so lost whatever they had been sent.
+
+        An authenticated node keeps its id. If it is back between two polls, Flower reports nothing.
+        """
+        online = self._online()
+        nodes = {node for node, at in self._started_at.items() if online.get(node, at) != at}
+        self._started_at |= {node: online[node] for node in nodes}
+        self._abandon(nodes)
+        return nodes
 
     def hear(self, reply: Message) -> None:
         """Take in the reply to a greeting."""
@@ -97,6 +107,20 @@ class Roster:
         elif self.nodes[party] != node and party not in self.rivals:
             self.rivals[party] = node
             self._greet(self.nodes[party])
+
+    def _online(self) -> dict[int, str]:
+        """Return when each node last started, leaving out those that no party can be on."""
+        nodes = {node.node_id: node.last_activated_at for node in self._grid.get_nodes()}
+        if self._parties <= set(self._pins):
+            return {node: at for node, at in nodes.items() if node in self._pins.values()}
+        return nodes
+
+    def _abandon(self, nodes: set[int]) -> None:
+        """Stop waiting for these nodes' answers to a greeting."""
+        silent = nodes.intersection(self.unanswered.values())
+        self.unanswered = {id_: n for id_, n in self.unanswered.items() if n not in silent}
+        for node in silent:
+            self._silent(node)
 
     def _seat(self, party: str, node: int) -> None:
         self.nodes[party], self.names[node] = node, party
