@@ -1,0 +1,206 @@
+"""Pins version 1 of the wire protocol and of the stored files, as ``docs/formats.md`` gives them.
+
+If one of these fails, other installations and stored models would break. Undo the change, or
+raise the version and keep reading the old one.
+"""
+
+import json
+import math
+import re
+
+import pandas as pd
+import pytest
+import safetensors.torch
+import torch
+
+import flwr_vfl
+from flwr_vfl import storage
+from flwr_vfl.protocol import messages
+from flwr_vfl.protocol.encoding import encode
+from flwr_vfl.protocol.envelope import PROTOCOL_VERSION
+from flwr_vfl.protocol.matching import prove_ids, query_fields
+from flwr_vfl.protocol.refusals import Refusal
+from flwr_vfl.protocol.wire import pack
+from flwr_vfl.randomness import derive_key
+from tests.federations import grid_of, make_job, tables
+
+MODEL, MANIFEST = "a" * 32, "b" * 64
+TRAINING = "party model manifest attempt number"
+FIELDS = {
+    "query.vfl_hello": ("", "party"),
+    "query.vfl_match": ("token purpose dataset ids blinded", "rows held reblinded offered"),
+    "train.vfl_start": (
+        f"{TRAINING} schedule encoding handles proof train_rows validation_rows batch",
+        EMBEDDINGS := "width embeddings validation weights",
+    ),
+    "train.vfl_step": (f"{TRAINING} version gradient keep ends_epoch rate batch", EMBEDDINGS),
+    "evaluate.vfl_finish": (f"{TRAINING} version", EMBEDDINGS),
+    "evaluate.vfl_predict": ("party model manifest token handles proof", EMBEDDINGS),
+}
+REFUSALS = """
+FAILED MALFORMED PROTOCOL BAD_DATA UNKNOWN_DATASET DATA_CHANGED UNKNOWN_MODEL OTHER_MODEL FINISHED
+LATE LOST_STATE NOT_ALLOWED TOO_MANY_IDS RELEASE_LIMIT NEEDS_PRIVATE_MATCHING TOO_LARGE
+"""
+# For each file: its kind, its fields, and its tensors' names up to the first slash.
+LAYOUT = {
+    "party/matches/N.safetensors": ("match", "purpose dataset fingerprint asked", "rows"),
+    "party/models/N/model.safetensors": (
+        "party model",
+        "party model manifest dataset fingerprint schedule encoding train_rows validation_rows "
+        "shape settings preprocessing final",
+        "epoch rows weights",
+    ),
+    "party/models/N/rows.safetensors": ("party rows", "", "ids inputs"),
+    "party/models/N/turn.safetensors": ("turn", "turn", ""),
+    "party/models/N/version-N.safetensors": ("party version", "epoch", "optimizer weights"),
+    "party/released.safetensors": ("ledger", "versions", ""),
+    "party/secret.safetensors": ("secret", "secret", ""),
+    "server/models/default/checkpoint.safetensors": (
+        "checkpoint",
+        "job labels model attempt widths invalid teams facts",
+        "head held teams",
+    ),
+    "server/models/default/embeddings.safetensors": (
+        "embeddings",
+        "parties",
+        "blocks mask rows split targets",
+    ),
+    "server/models/default/manifest.json": (
+        "manifest",
+        "model digest parties widths weights target settings preprocessing libraries",
+        "",
+    ),
+    "server/models/default/model.safetensors": ("model", "model", "baseline head hooks scale"),
+    "server/secret.safetensors": ("secret", "secret", ""),
+}
+# The tensors of the default defence, by hook, without the numbers of parties and layers.
+DEFENCE = {
+    "1": "layout/outputs layout/suspect layout/widths own.autoencoder.decoder "
+    "own.autoencoder.encoder own.thresholds own.whitening scaler.centre scaler.radius "
+    "scaler.spread",
+    "2": "layout/outputs layout/suspect layout/widths own.enforced own.heads own.slack "
+    "scaler.centre scaler.radius scaler.spread",
+}
+
+
+def test_the_messages_and_their_fields():
+    assert PROTOCOL_VERSION == 1
+    assert {
+        kind.message_type: (" ".join(kind.model_fields), " ".join(kind.reply.model_fields))
+        for kind in messages.REQUESTS
+    } == FIELDS
+    assert {r.value: r.name for r in Refusal} == dict(enumerate(REFUSALS.split(), 100))
+
+
+def test_the_bytes_of_a_message():
+    content = pack(messages.Embeddings(width=2, embeddings=torch.tensor([[1.0, -2.0]])))
+    assert set(content) == {"vfl", "vfl.arrays"}
+    assert dict(content["vfl"]) == {"protocol": 1, "header": '{"width": 2}', "checksum": 1945244866}
+
+
+@pytest.mark.parametrize(
+    ("encoding", "expected"),
+    [
+        ("lossless", ("flwr_vfl.raw", "float32", "0000803f000000c0")),
+        ("float16", ("flwr_vfl.scaled", "float16", "0040003800bc")),
+        ("int8", ("flwr_vfl.scaled", "int8", "00404081")),
+    ],
+)
+def test_the_bytes_of_an_array(encoding, expected):
+    array = encode(torch.tensor([[1.0, -2.0]]), encoding)
+    assert (array.stype, array.dtype, array.data.hex()) == expected
+
+
+def test_keys_blinded_ids_and_proofs():
+    blinded = query_fields(["007"], "private", b"key")["blinded"].numpy().tobytes()
+    assert derive_key(b"secret", "purpose", 1).hex()[:16] == "ae6ac2f2f076884b"
+    assert blinded.hex()[:16] == "a161b043a28d2809"
+    assert prove_ids(MODEL, ["007", "é"])[:16] == "1c6096b69b359fb9"
+
+
+def test_the_files_of_a_default_training(tmp_path, quick):
+    job = make_job(tables(60), tmp_path, party={"max_versions": 9})
+    layout, defence = {}, {}
+
+    def look(number, arrays):
+        for path in tmp_path.rglob("*.*"):
+            name = re.sub(r"[0-9a-f]{32}|\d+", "N", path.relative_to(tmp_path).as_posix())
+            if path.suffix == ".safetensors":
+                with safetensors.safe_open(path, "pt") as file:
+                    fields, tensors = json.loads(file.metadata()["flwr_vfl"]), file.keys()
+            elif path.name == "manifest.json":
+                fields, tensors = json.loads(path.read_text()), []
+            else:
+                continue
+            assert fields.pop("format_version") == storage.FORMAT_VERSION == 1
+            groups = " ".join(sorted({key.partition("/")[0] for key in tensors}))
+            kind = fields.pop("kind")
+            if not name.endswith("version-N.safetensors") or fields["epoch"]:
+                layout[re.sub("^parties/.", "party", name)] = (kind, " ".join(fields), groups)
+            for key in (key for key in tensors if kind == "model" and key.startswith("hooks/")):
+                _, hook, rest = key.split("/", 2)
+                defence.setdefault(hook, set()).add(re.sub(r"\.\d.*", "", rest))
+
+    job.strategy().start(grid_of(job, resident=False), num_rounds=2, evaluate_fn=look)
+    assert layout == LAYOUT
+    assert defence == {hook: set(names.split()) for hook, names in DEFENCE.items()}
+
+
+def write(path, kind, fields, shapes):
+    """Write a version 1 file without the product's help. Its numbers are exact in binary."""
+    tensors = {
+        name: ((torch.arange(math.prod(shape)) * 7 % 11 - 5) / 16).view(shape)
+        for name, shape in shapes.items()
+    }
+    header = json.dumps({"kind": kind, "format_version": 1, **fields})
+    path.parent.mkdir(parents=True, exist_ok=True)
+    safetensors.torch.save_file(tensors, path, {"flwr_vfl": header})
+
+
+def dense(prefix, layers):
+    """Return the shapes of dense layers, given their outputs and inputs by position."""
+    weights = {f"{prefix}/{index}.weight": shape for index, shape in layers.items()}
+    return weights | {f"{prefix}/{index}.bias": shape[:1] for index, shape in layers.items()}
+
+
+def test_a_version_1_model_predicts_as_it_did(tmp_path):
+    number = {
+        "parser": {"kind": "number", "decimal": ".", "order": None},
+        "scaler": {
+            "centre": [1.0],
+            "spread": [2.0],
+            "low": [-4.0],
+            "high": [4.0],
+            "mean": [0.0],
+            "deviation": [0.5],
+        },
+        "flags_missing": False,
+        "periods": [],
+    }
+    columns = [["x", number], ["z", number]]
+    preprocessing = {"format": 1, "columns": columns, "array": None, "description": [], "notes": []}
+    record = {
+        **{"party": "bank", "model": MODEL, "manifest": MANIFEST, "dataset": "train"},
+        **{"fingerprint": {}, "schedule": "epoch", "encoding": "int8", "final": 3},
+        **{"train_rows": 7, "validation_rows": 1, "shape": [2], "preprocessing": preprocessing},
+        "settings": {"bottom": {"use": "mlp", "settings": {}}, "width": None, "rotation": "auto"},
+    }
+    bottom = dense("weights", {1: [64, 2], 3: [64, 64], 5: [16, 64]})
+    bottom |= {"weights/1.rotation.matrix": [2, 2], "epoch": [], "rows": [0]}
+    store, folder = tmp_path / "parties" / "bank", tmp_path / "server" / "models" / "default"
+    write(store / "secret.safetensors", "secret", {"secret": "01" * 32}, {})
+    write(store / "models" / MODEL / "model.safetensors", "party model", record, bottom)
+    head = dense("head", {0: [64, 16], 2: [2, 64]}) | {"baseline": [2], "scale": [0]}
+    write(folder / "model.safetensors", "model", {"model": MODEL}, head)
+    manifest = {
+        **{"kind": "manifest", "format_version": 1, "model": MODEL, "digest": MANIFEST},
+        **{"parties": ["bank"], "widths": [16], "preprocessing": None, "libraries": {}},
+        "weights": {"bank": "35395299964e7d44cd6f4c3bdfc9f571"},
+        "target": {"kind": "binary", "columns": ["y"], "classes": ["no", "yes"]},
+        "settings": {"target": "y", "defense": "none", "hooks": []},
+    }
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+    data = pd.DataFrame({"id": ["1", "2", "3"], "x": [0.5, -3, 40], "z": [2, 3.5, None]})
+    frame = flwr_vfl.predict(tmp_path, {"bank": data})
+    assert frame["probability"].tolist() == pytest.approx([0.91338, 0.7115, 0.08252], abs=1e-4)
