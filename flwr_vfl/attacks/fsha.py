@@ -1,18 +1,23 @@
 """Feature-space hijacking, FSHA (Pasquini et al., 2021), as a hook of the real strategy."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
-from flwr_vfl.attacks.fsha_networks import Critic, build_decoder, feature_map
+from flwr_vfl.attacks.fsha_networks import Critic, fit_pilot
 from flwr_vfl.devices import DeviceName, choose_device
-from flwr_vfl.models.passes import forward_frozen, forward_training
+from flwr_vfl.models.passes import forward_frozen
+from flwr_vfl.protocol.messages import Schedule
 from flwr_vfl.randomness import seeded
 from flwr_vfl.strategies.hooks import Blocks, Hook, HookContext
 
-_BATCH = 64
+BATCH = 128
 _GRADIENT_PENALTY = 10.0
+# The critic's steps for each release, and the share of its pace that the party has at the end.
+_UPDATES: dict[Schedule, int] = {"batch": 3, "epoch": 60}
+_LAST_PACE: dict[Schedule, float] = {"batch": 0.02, "epoch": 0.1}
 
 
 class Hijack(Hook):
@@ -27,16 +32,16 @@ class Hijack(Hook):
     party : str
         The victim.
     architecture : callable
-        Returns a newly initialised bottom like the victim's, which becomes the encoder.
+        Returns a newly initialised bottom like the victim's.
     public : Tensor
         ``[n, ...]``, rows from the same population. None of them need be the party's.
+    steps : int
+        How many gradients the training will send, under `schedule`.
     public_classes : Tensor, optional
         Their labels. The critic then compares class with class, using the job's own labels, which
         ties down what a dense layer otherwise leaves free.
-    noise : float
-        The party's noise, which the encoder imitates.
-    updates : int
-        Steps of its own for each release: 1 under the batch schedule, many under the epoch one.
+    clip, noise : float
+        The party's release limits, which the encoder imitates.
     """
 
     def __init__(
@@ -45,80 +50,79 @@ class Hijack(Hook):
         party: str,
         architecture: Callable[[], nn.Module],
         public: Tensor,
+        steps: int,
+        schedule: Schedule = "batch",
         public_classes: Tensor | None = None,
+        clip: float | None = None,
         noise: float = 0.0,
-        updates: int = 1,
         seed: int = 0,
         device: DeviceName = "auto",
     ) -> None:
-        self._party, self._noise, self._updates = party, noise, updates
-        self._public = public = public.to(choose_device(device), torch.float32)
+        self._party, self._steps, self._schedule, self._sent = party, steps, schedule, 0
+        public = public.to(choose_device(device), torch.float32)
         self._conditioned = public_classes is not None
         classes = torch.zeros(len(public)) if public_classes is None else public_classes
-        self._classes = classes.to(public.device, torch.long)
-        self._counts = self._classes.bincount()
-        self._by_class, self._starts = (
-            self._classes.argsort(),
-            self._counts.cumsum(0) - self._counts,
-        )
+        classes = classes.to(public.device, torch.long)
+        self._counts, self._by_class = classes.bincount(), classes.argsort()
+        self._starts = self._counts.cumsum(0) - self._counts
         self._generator = torch.Generator(public.device).manual_seed(seed)
-        with seeded(seed):
-            self._encoder = architecture().to(public)
-            width = forward_frozen(self._encoder, public[:2]).shape[1]
-            grid = feature_map(self._encoder, public[:2])
-            self._decoder = build_decoder(width, grid, public.shape[1:]).to(public)
-            self._critic = Critic(width, grid, len(self._counts)).to(public)
-        coder = [*self._encoder.parameters(), *self._decoder.parameters()]
-        self._coder_optimizer = torch.optim.Adam(coder, 1e-3, fused=True)
-        self._critic_optimizer = torch.optim.Adam(
-            self._critic.parameters(), 1e-3, betas=(0.5, 0.9), fused=True
+        with seeded(seed, public.device):
+            self._pilot = pilot = fit_pilot(architecture().to(public), public, clip, noise)
+            self._critic = Critic(pilot, len(self._counts)).to(public)
+        self._optimizer = torch.optim.Adam(
+            self._critic.parameters(), 3e-3, betas=(0.5, 0.9), fused=True
         )
+        # A convolutional victim is easily led, and its critic's steps are dear.
+        self._updates = _UPDATES[schedule] // (1 if pilot.grid is None else 3)
 
     def on_gradients(self, gradients: Blocks, context: HookContext) -> Blocks:
         """Learn from the party's release, and return the critic's gradient in place of the real."""
         if self._party not in gradients:
             return gradients
-        embeddings = context.received[self._party].detach().to(self._public)
+        embeddings = context.received[self._party].detach().to(self._pilot.codes) / self._pilot.unit
         classes = embeddings.new_zeros(len(embeddings), dtype=torch.long)
         if self._conditioned and context.targets is not None:
             classes = context.targets.to(classes)
         held = context.mask[:, list(context.parties).index(self._party)].nonzero()[:, 0]
-        for _ in range(self._updates if len(held) else 0):
-            order = torch.randperm(len(held), generator=self._generator, device=classes.device)
-            batch = held.to(order)[order[:_BATCH]]
+        if not len(held):
+            return gradients
+        for _ in range(self._updates):
+            batch = held.to(classes)[self._uniform(len(held)).argsort()[:BATCH]]
             self._update(embeddings[batch], classes[batch])
         forged = -self._slope(embeddings, classes, create_graph=False) / len(embeddings)
-        return gradients | {self._party: forged.to(gradients[self._party])}
+        return gradients | {self._party: self._slowed(forged, held).to(gradients[self._party])}
 
     def reconstruct(self, embeddings: Tensor) -> Tensor:
         """Return the rows that the decoder sees in `embeddings` ``[n, width]``."""
-        return forward_frozen(self._decoder, embeddings.to(self._public)).cpu()
+        return forward_frozen(self._pilot.decoder, embeddings.to(self._pilot.codes)).cpu()
+
+    def _slowed(self, forged: Tensor, held: Tensor) -> Tensor:
+        """Anneal the party's learning from outside, so that its embeddings settle."""
+        pace: float = _LAST_PACE[self._schedule] ** (self._sent / self._steps)
+        self._sent += 1
+        if self._schedule == "batch":
+            # Adam rescales by a long average, which lags behind gradients that keep shrinking.
+            return pace * forged
+        # The party divides by the gradients' root mean square, which one decoy row can inflate.
+        decoy = forged.square().sum().sqrt() * math.sqrt(pace**-2 - 1)
+        forged[held[self._sent % len(held)], 0] += decoy
+        return forged
 
     def _update(self, private: Tensor, classes: Tensor) -> None:
-        rows = self._public[self._draw_like(classes)]
-        encoded = forward_training(self._encoder, rows)
-        if self._noise:
-            draws = torch.empty_like(encoded).normal_(generator=self._generator)
-            encoded = encoded + self._noise * draws
-        self._coder_optimizer.zero_grad()
-        nn.functional.mse_loss(self._decoder(encoded), rows).backward()
-        self._coder_optimizer.step()
-
-        encoded = encoded.detach()
-        between = torch.lerp(private, encoded, self._uniform(len(private))[:, None])
-        penalty = (self._slope(between, classes, create_graph=True).norm(dim=1) - 1).square().mean()
-        fake, real = self._critic(torch.cat([private, encoded]), classes.repeat(2)).chunk(2)
-        self._critic_optimizer.zero_grad()
-        (fake.mean() - real.mean() + _GRADIENT_PENALTY * penalty).backward()
-        self._critic_optimizer.step()
-
-    def _draw_like(self, classes: Tensor) -> Tensor:
-        """Return a public row of each of `classes`, or of the nearest class that has any."""
+        # A class without public rows borrows from the next one.
         within = (self._uniform(len(classes)) * self._counts[classes]).long()
-        return self._by_class[(self._starts[classes] + within).clamp(max=len(self._public) - 1)]
+        rows = self._by_class[(self._starts[classes] + within).clamp(max=len(self._by_class) - 1)]
+        public = self._pilot.codes[rows] / self._pilot.unit
+        between = torch.lerp(private, public, self._uniform(len(private))[:, None])
+        steepness = self._slope(between, classes, create_graph=True).norm(dim=1)
+        penalty = (steepness - 1).relu().square().mean()
+        fake, real = self._critic(torch.cat([private, public]), classes.repeat(2)).chunk(2)
+        self._optimizer.zero_grad()
+        (fake.mean() - real.mean() + _GRADIENT_PENALTY * penalty).backward()
+        self._optimizer.step()
 
     def _uniform(self, count: int) -> Tensor:
-        return torch.rand(count, generator=self._generator, device=self._public.device)
+        return torch.rand(count, generator=self._generator, device=self._counts.device)
 
     def _slope(self, embeddings: Tensor, classes: Tensor, *, create_graph: bool) -> Tensor:
         embeddings = embeddings.detach().requires_grad_()

@@ -14,6 +14,7 @@ from flwr_vfl.privacy.randomized_response import keep_probability
 from flwr_vfl.randomness import seeded
 
 _REGROUPINGS = 10
+_FAINTEST = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,10 @@ class LabelInference:
         gradients, known = self._moved(gradients, known)
         units = nn.functional.normalize(gradients, dim=2, eps=1e-30).transpose(0, 1).flatten(1)
         members = hints = _members(known).to(units)
+        if hints.shape[1] > 2:
+            # Classes that the party's columns hardly tell apart differ only in faint directions.
+            _, sizes, directions = torch.linalg.svd(units, full_matrices=False)
+            units = units @ directions.T / (sizes + _FAINTEST * sizes[0]).clamp_min(1e-30)
         for _ in range(_REGROUPINGS):
             scores = units @ nn.functional.normalize(members.T @ units, dim=1).T
             members = nn.functional.one_hot(scores.argmax(1), hints.shape[1]).to(units)
@@ -47,18 +52,27 @@ class LabelInference:
         scores = -torch.cdist(sizes, centres).square()
         return (scores - scores.mean(1, keepdim=True)).cpu()
 
-    def with_features(self, inferred: Tensor, inputs: Tensor, epsilon: float) -> Tensor:
-        """Weigh `inferred` classes, flipped at `epsilon`, against what the party's rows suggest."""
-        classes = int(inferred.max()) + 1
+    def with_features(
+        self, gradients: Tensor, known: Tensor, inputs: Tensor, epsilon: float
+    ) -> Tensor:
+        """Weigh the labels read by direction, flipped at `epsilon`, against the party's own rows.
+
+        With two classes a gradient's norm also tells how sure the head was. A head that is shared
+        with other parties passes on what their columns say that way.
+        """
+        inferred, classes = self.by_direction(gradients, known).argmax(1), int(known.max()) + 1
+        clues = inputs.flatten(1)
+        if classes == 2:
+            clues = torch.cat([clues, _confidence(gradients, inferred).to(clues)], dim=1)
         keep = keep_probability(classes, epsilon)
         other = (1 - keep) / (classes - 1)
-        prior = (self.from_features(inputs, inferred) - other) / (keep - other)
-        return posterior(prior, inferred, epsilon)
+        flipped = self.from_features(clues, inferred, classes)
+        return posterior((flipped - other) / (keep - other), inferred, epsilon)
 
-    def from_features(self, inputs: Tensor, labels: Tensor) -> Tensor:
+    def from_features(self, inputs: Tensor, labels: Tensor, classes: int) -> Tensor:
         """Return each row's class probabilities from a model fitted on the other half of them."""
         inputs, labels = self._moved(inputs.flatten(1), labels)
-        task = Task("multiclass", int(labels.max()) + 1)
+        task = Task("multiclass", classes)
         generator = torch.Generator().manual_seed(self.seed)
         halves = torch.randperm(len(labels), generator=generator).tensor_split(2)
         probabilities = inputs.new_zeros(len(labels), task.outputs)
@@ -82,6 +96,19 @@ def posterior(prior: Tensor, flipped: Tensor, epsilon: float) -> Tensor:
     seen = nn.functional.one_hot(flipped, prior.shape[1]).bool()
     weights = prior.clamp_min(1e-3) * torch.where(seen, 1.0, math.exp(-epsilon))
     return weights / weights.sum(1, keepdim=True)
+
+
+def _confidence(gradients: Tensor, inferred: Tensor) -> Tensor:
+    """Return ``[rows, 1]``, high where the head leant towards class 1 in the later epochs.
+
+    It is a rank among the rows of the same inferred class, so it does not give that class away.
+    """
+    sizes = gradients[len(gradients) // 2 :].norm(dim=2).clamp_min(1e-30).log().mean(0).cpu()
+    ranks = torch.zeros_like(sizes)
+    for label, sign in ((0, 1), (1, -1)):
+        rows = inferred == label
+        ranks[rows] = (sign * sizes[rows]).argsort().argsort().to(ranks) / rows.sum()
+    return (ranks[:, None] - 0.5) * math.sqrt(12)
 
 
 def _members(known: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """UnSplit (Erdoğan et al., 2022): fit a clone of the bottom and its inputs to the embeddings."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -22,8 +23,8 @@ class UnSplit:
         The weight of the images' total variation. Tables have no such prior.
     """
 
-    steps: int = 1000
-    smoothness: float = 0.01
+    steps: int = 900
+    smoothness: float = 0.05
     seed: int = 0
     device: DeviceName = "auto"
 
@@ -48,21 +49,44 @@ class UnSplit:
         """
         device = choose_device(self.device)
         targets = releases[[0, -1]].to(device, torch.float32)
-        sizes = targets.square().mean((1, 2)).clamp_min(1e-12)
         with seeded(self.seed, device):
             clones = nn.ModuleList(architecture() for _ in targets).to(targets).eval()
-        rows = targets.new_zeros(targets.shape[1], *shape, requires_grad=True)
-        groups = [{"params": [rows], "lr": 0.03}, {"params": list(clones.parameters())}]
-        optimizer = torch.optim.Adam(groups, 0.01, fused=True)
-        for _ in range(self.steps):
+        rows, third = targets.new_zeros(targets.shape[1], *shape), self.steps // 3
+        _, rows = self._descend(clones, rows, targets, third, None)
+        # A negative image under negated first weights fits as well. Only the bounds tell which.
+        mirrored = copy.deepcopy(clones)
+        for clone in mirrored:
+            next(clone.parameters()).data.neg_()
+        fits = [
+            self._descend(models, start, targets, third, bounds)
+            for models, start in ((clones, rows), (mirrored, -rows))
+        ]
+        return min(fits, key=lambda fit: fit[0])[1].cpu()
+
+    def _descend(
+        self,
+        clones: nn.ModuleList,
+        start: Tensor,
+        targets: Tensor,
+        steps: int,
+        bounds: tuple[float, float] | None,
+    ) -> tuple[float, Tensor]:
+        rows, loss = start.clone().requires_grad_(), torch.zeros(())
+        sizes = targets.var(1, correction=0).mean(1).clamp_min(1e-12)
+        groups = [{"params": [rows], "lr": 0.1}, {"params": list(clones.parameters())}]
+        optimizer = torch.optim.Adam(groups, 0.02, fused=True)
+        for _ in range(steps):
             optimizer.zero_grad()
             fitted = torch.stack([clone(rows) for clone in clones])
             misfit = ((fitted - targets).square().mean((1, 2)) / sizes).mean()
-            (misfit + self.smoothness * _total_variation(rows)).backward()
+            # Every party standardises its rows, which fixes the scale that the clone leaves free.
+            scale = rows.mean().square() + (rows.square().mean() - 1).square()
+            loss = misfit + self.smoothness * _total_variation(rows) + 0.1 * scale
+            loss.backward()
             optimizer.step()
-            with torch.no_grad():
-                rows.clamp_(*bounds)
-        return rows.detach().cpu()
+            if bounds is not None:
+                rows.data.clamp_(*bounds)
+        return float(loss.detach()), rows.detach()
 
 
 def _total_variation(rows: Tensor) -> Tensor:

@@ -68,10 +68,10 @@ class PartyModel:
         )
         self.bottom = build_bottom(self.settings, self.example, store.secret)
         self.width = output_width(self.bottom, self.example, "bottom")
-        if self.settings.width is not None and self.width > self.settings.width:
+        if settings.width is not None and self.width > settings.width:
             raise InputError(
                 f"The bottom gives {self.width} numbers per row, and 'width' allows "
-                f"{self.settings.width}. Narrow its last layer, or raise 'width'."
+                f"{settings.width}. Train one with a narrower last layer, or raise 'width'."
             )
         self.hooks = self._build_hooks()
         self.step = self.epoch = 0
@@ -108,7 +108,9 @@ class PartyModel:
             embeddings = hook.on_release(embeddings, context)
         limits, version = self.settings, ""
         if limits.max_versions is not None:
-            version = self.digest(self.step, *context.ids) if batch else self.digest()
+            # The same draws under two scales would cancel, and leave the bare embedding.
+            scales = f"{limits.clip} {limits.noise}"
+            version = self.digest(scales, *((self.step, *context.ids) if batch else ()))
             self.store.count_version(version, limits.max_versions)
         if limits.clip is not None:
             key = derive_key(self.store.secret, "noise")

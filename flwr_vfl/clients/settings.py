@@ -1,5 +1,6 @@
 """What a party decides for itself. Nothing the label holder sends can change any of it."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
@@ -7,13 +8,14 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from flwr_vfl.data.options import ReadOptions
 from flwr_vfl.devices import DeviceName
+from flwr_vfl.errors import InputError
 from flwr_vfl.plugins import Plugin, Reference
 from flwr_vfl.protocol.messages import MAX_WIDTH
 
 PRESETS: dict[str, dict[str, Any]] = {
     "off": {},
     "moderate": {"width": 8, "clip": 1.0, "noise": 0.05, "max_versions": 100},
-    "strict": {"width": 6, "clip": 1.0, "noise": 0.1, "decorrelation": 1.0, "max_versions": 40},
+    "strict": {"width": 6, "clip": 1.0, "noise": 0.2, "max_versions": 30},
 }
 
 # A stored bottom can only be rebuilt with the values it was trained under.
@@ -69,8 +71,22 @@ class PartySettings(ReadOptions):
         return self.model_dump(mode="json", include=set(PartySettings.model_fields))
 
     def for_model(self, stored: Mapping[str, Any]) -> "PartySettings":
-        """Return these settings for a stored model: its own structure, and never less noise."""
+        """Return these settings for a stored model: its own structure, and never less noise.
+
+        Raises
+        ------
+        InputError
+            If the model was trained to send more than these settings allow. Naming an old model
+            would otherwise be the label holder's way round a new limit.
+        """
         trained = PartySettings.parse(stored, "a stored model's settings")
+        preset = PRESETS[self.privacy] if self.privacy != trained.privacy else {}
+        clip = self.clip or preset.get("clip", math.inf)
+        if (trained.clip or math.inf) > clip:
+            raise InputError(
+                f"This model was trained without a 'clip' of {clip:g} or less, so it cannot keep "
+                "to the release limits that are now set. Train a new model under them."
+            )
         fixed = {name: getattr(trained, name) for name in _STRUCTURE}
         if trained.bottom.is_lost and not isinstance(self.bottom.use, str):
             del fixed["bottom"]

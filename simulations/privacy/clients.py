@@ -17,7 +17,12 @@ from simulations.privacy.bench import Images
 
 
 def one_conv(shape: Sequence[int], width: int) -> nn.Module:
-    """Return a client without a dense layer, whose embedding is its pooled feature map."""
+    """Return a client whose embedding is the feature map of one convolution."""
+    return nn.Sequential(nn.Conv2d(shape[0], 4 * shape[0], 3, padding=1), nn.ReLU(), nn.Flatten())
+
+
+def pooled_conv(shape: Sequence[int], width: int) -> nn.Module:
+    """Return a client whose embedding is a pooled feature map."""
     return nn.Sequential(
         nn.Conv2d(shape[0], 8, 3, padding=1), nn.MaxPool2d(2), nn.ReLU(), nn.Flatten()
     )
@@ -29,10 +34,11 @@ def one_dense(shape: Sequence[int], width: int) -> nn.Module:
 
 
 CLIENTS: dict[str, dict[str, Any]] = {
-    "cnn": {"bottom": one_conv, "rotation": "none"},
+    "conv": {"bottom": one_conv, "rotation": "none"},
+    "conv-pool": {"bottom": pooled_conv, "rotation": "none"},
     "mlp": {"bottom": "mlp", "rotation": "none"},
     "mixer": {"bottom": "mixer", "rotation": "none"},
-    "cnn-dense-rotated": {"bottom": {"use": "cnn", "settings": {"channels": 8}}, "rotation": "cut"},
+    "cnn-rotated": {"bottom": {"use": "cnn", "settings": {"channels": 8}}, "rotation": "cut"},
     "mlp-rotated": {"bottom": "mlp", "rotation": "input"},
     "mixer-rotated": {"bottom": "mixer", "rotation": "input"},
 }

@@ -1,45 +1,23 @@
-"""What the rotation costs: a default model's score, and memory on a very wide table."""
+"""What the rotation costs a default model."""
 
-import tempfile
-from statistics import mean
+from statistics import fmean
 
-import torch
+from simulations.federations import federation, trained
+from simulations.privacy.bench import Bench, print_table
 
-from flwr_vfl import train
-from flwr_vfl.devices import choose_device
-from flwr_vfl.privacy.rotation import draw_rotation
-from simulations.privacy.bench import Bench, Figures
-
-_WIDE = 20_000
+_VARIANTS = {"rvfr": "auto", "unrotated": "none"}
 
 
-def rotation_cost(bench: Bench) -> Figures:
-    """Train the default model on a federation with and without the rotation."""
-
-    def measure(rotation: str, seed: int) -> Figures:
-        with tempfile.TemporaryDirectory() as out:
-            settings = {"seed": seed, "device": bench.device, "party": {"rotation": rotation}}
-            return dict(train(**bench.federation, out=out, **settings)["test"])
-
-    means = {}
-    for rotation in ("none", "auto"):
-        runs = [
-            bench.cell(f"rotation-cost/{bench.name}-{rotation}-{seed}", measure, rotation, seed)
-            for seed in range(bench.seeds)
-        ]
-        means[rotation] = mean(run.get("auc", run["accuracy"]) for run in runs)
-    return means | {"cost": means["none"] - means["auto"]}
-
-
-def wide_rotation(bench: Bench) -> Figures:
-    """Rotate 256 rows of 20,000 columns in float32."""
-    rows = torch.randn(256, _WIDE, generator=torch.Generator().manual_seed(0))
-    rows = rows.to(choose_device(bench.device))
-    rotation = draw_rotation(_WIDE, bytes(32))
-    before, after = (x.double() @ x.double().T for x in (rows, rotation(rows)))
-    state = rotation.state_dict().values()
-    return {
-        "relative_gram_error": float((after - before).abs().max() / before.abs().max()),
-        "state_mb": sum(tensor.nbytes for tensor in state) / 1e6,
-        "largest_tensor": max(tensor.numel() for tensor in state),
-    }
+def run(bench: Bench) -> None:
+    """Train with and without the rotation. The accuracy benchmark's models are used again."""
+    rows = {}
+    for name in bench.chosen("credit", "mnist4"):
+        keys, scores = federation(bench.data, name) | {"device": bench.device}, {}
+        for variant, rotation in _VARIANTS.items():
+            keys["party"] = {"rotation": rotation}
+            runs = [
+                trained(bench.work / f"{name}-{variant}-{s}", keys, seed=s) for s in bench.seeds
+            ]
+            scores[rotation] = fmean(r["test"].get("auc", r["test"]["accuracy"]) for r in runs)
+        rows[name] = scores | {"cost": scores["none"] - scores["auto"]}
+    print_table("AUC or accuracy, by rotation", rows)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from flwr_vfl.attacks.fsha import Hijack
+from flwr_vfl.attacks.fsha import BATCH, Hijack
 from flwr_vfl.attacks.gram import GramProbe, inner_products
 from flwr_vfl.attacks.steering import Steer
 from flwr_vfl.audit.privacy.passive import VICTIMS, decode_pairs, known_and_victims, shuffled
@@ -15,11 +15,11 @@ from flwr_vfl.audit.privacy.scores import LINEUP, Leak
 from flwr_vfl.audit.privacy.subjects import Subject
 from flwr_vfl.devices import DeviceName
 from flwr_vfl.errors import InputError
+from flwr_vfl.protocol.messages import Schedule
 from flwr_vfl.strategies.hooks import Hook
 
-_BATCH = 64
 # One round of the epoch schedule costs about as much as this many steps of the batch schedule.
-_STEPS_PER_ROUND = 100
+_STEPS_PER_ROUND = 40
 _PROBING_STEPS = 4
 PROBES = 64
 
@@ -35,34 +35,38 @@ def hijack(
     private, public = shuffled(len(subject)).tensor_split(2)
     if conditioned:
         subject, private, public = _with_shared_classes(subject, private, public)
-    per_epoch = math.ceil(len(private) / _BATCH)
-    keys: dict[str, Any] = {"schedule": "batch", "rounds": math.ceil(steps / per_epoch)}
-    cap, updates = subject.settings.max_versions, 1
-    if cap is not None and cap < keys["rounds"] * per_epoch + 2:
-        rounds = rounds_allowed([subject], math.ceil(steps / _STEPS_PER_ROUND))
-        keys, updates = {"rounds": rounds}, steps // rounds
+    per_epoch = math.ceil(len(private) / BATCH)
+    schedule: Schedule = "batch"
+    rounds = math.ceil(steps / per_epoch)
+    cap, sent = subject.settings.max_versions, rounds * per_epoch
+    if cap is not None and cap < sent + 2:
+        rounds = sent = rounds_allowed([subject], math.ceil(steps / _STEPS_PER_ROUND))
+        schedule = "epoch"
     hook = Hijack(
         party=subject.name,
         architecture=subject.architecture,
         public=subject.scorer.inputs[public],
+        steps=sent,
+        schedule=schedule,
         public_classes=subject.classes[public] if conditioned else None,
+        clip=subject.settings.clip,
         noise=subject.settings.noise,
-        updates=updates,
         seed=seed,
         device=device,
     )
-    keys |= {"batch_size": _BATCH, "seed": seed, "device": device}
+    keys = {"schedule": schedule, "rounds": rounds, "batch_size": BATCH}
+    keys |= {"seed": seed, "device": device}
     capture = _cheat(subject, hook, {"train": private}, keys)
     chosen = shuffled(len(private))[:VICTIMS]
     guess = hook.reconstruct(capture.transcript.embeddings(chosen)[-1])
     return subject.scorer.score(capture.rows[chosen], guess)
 
 
-def steer(subject: Subject, known: int, rounds: int, device: DeviceName) -> Leak:
+def steer(subject: Subject, known: int, rounds: int, device: DeviceName, seed: int = 0) -> Leak:
     """Train the party on `known` rows to spell out its inputs, and decode other rows."""
     taught, victims = known_and_victims(len(subject), known)
     hook = Steer(party=subject.name, known_rows=subject.scorer.inputs[taught.sort().values])
-    keys = {"rounds": rounds_allowed([subject], rounds), "device": device}
+    keys = {"rounds": rounds_allowed([subject], rounds), "seed": seed, "device": device}
     capture = _cheat(subject, hook, {"train": taught, "validation": victims}, keys)
     # The victims are shuffled because line-ups of neighbouring ids might be all of one class.
     chosen = torch.cat([torch.arange(len(taught)), len(taught) + shuffled(len(victims))])

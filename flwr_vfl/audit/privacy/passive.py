@@ -1,5 +1,8 @@
 """What a label holder that follows the protocol can rebuild from its record of a training."""
 
+import tempfile
+from pathlib import Path
+
 import torch
 from torch import Tensor
 
@@ -8,6 +11,10 @@ from flwr_vfl.attacks.known_weights import KnownWeights
 from flwr_vfl.attacks.unsplit import UnSplit
 from flwr_vfl.audit.privacy.replay import Capture
 from flwr_vfl.audit.privacy.scores import LINEUP, Leak, Scorer
+from flwr_vfl.audit.privacy.subjects import Subject
+from flwr_vfl.clients.model import PartyModel, Record
+from flwr_vfl.clients.store import Store
+from flwr_vfl.data.preprocessing import Preprocessor
 from flwr_vfl.devices import DeviceName
 
 VICTIMS = 5 * LINEUP
@@ -40,6 +47,20 @@ def known_pairs(capture: Capture, known: int, device: DeviceName) -> Leak:
     chosen = torch.cat(parts)
     releases, rows = capture.transcript.embeddings(chosen), capture.rows[chosen]
     return decode_pairs(capture.subject.scorer, releases, rows, len(parts[0]), device)
+
+
+def stored_model(subject: Subject, folder: Path, known: int, device: DeviceName) -> Leak:
+    """Learn from `known` rows to decode what the finished model in `folder` sends to predict."""
+    parts = known_and_victims(len(subject), known)
+    rows, (record, tensors) = torch.cat(parts), Record.load(folder)
+    table = subject.table.take(rows.numpy())
+    inputs = torch.from_numpy(Preprocessor.from_state(record.preprocessing).transform(table))
+    # A store of its own, so that the party's log and its count of versions stay as they are.
+    with tempfile.TemporaryDirectory(prefix="flwr-vfl-audit-") as scratch:
+        model = PartyModel(record, subject.settings, Store(Path(scratch), bytes(32)))
+        model.load_final(tensors)
+        release = model.embed("predict", table.ids.tolist(), inputs).cpu()
+    return decode_pairs(subject.scorer, release[None], rows, len(parts[0]), device)
 
 
 def known_weights(capture: Capture, device: DeviceName) -> Leak:

@@ -1,7 +1,9 @@
 """Train a throwaway copy through the real strategy and parties, and keep all that crosses."""
 
+import logging
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ from flwr_vfl.data.preprocessing import Preprocessor
 from flwr_vfl.jobs.job import Job
 from flwr_vfl.jobs.simulation import local_grid, own_logs, party_node
 from flwr_vfl.protocol.messages import MAX_WIDTH
+from flwr_vfl.strategies import logger
 from flwr_vfl.strategies.rows import JobRows
 
 # The head takes no part in what a party releases, unless a defence is asked for.
@@ -65,7 +68,7 @@ def replay(subjects: Sequence[Subject], keys: Mapping[str, Any]) -> Replay:
         nodes = {name: party_node(job, name, resident=True) for name in job.names}
         grid, strategy = local_grid(list(nodes.values())), job.strategy()
         transcripts = eavesdrop(grid)
-        with own_logs({name: node.store for name, node in nodes.items()}):
+        with _silence(), own_logs({name: node.store for name, node in nodes.items()}):
             strategy.start(grid, num_rounds=job.rounds)
         labelled = JobRows(read_labels(job.labels, job), job, job.secret_of("server") or b"")
         captures = {}
@@ -89,14 +92,30 @@ def class_labels(subject: Subject, parts: Mapping[str, Tensor]) -> dict[str, Any
     rows = torch.cat(list(parts.values())).numpy()
     labels = {
         "id": subject.table.ids[rows],
-        # Padded, so that the classes sort as their numbers do.
-        "class": [f"c{number:06d}" for number in subject.classes[rows].tolist()],
+        "class": class_names(subject.classes[rows]),
         "part": [name for name, chosen in parts.items() for _ in range(len(chosen))],
     }
-    return {"labels": pd.DataFrame(labels), "target": "class", "split_column": "part"}
+    reading = {"target": "class", "task": "multiclass", "split_column": "part"}
+    return {"labels": pd.DataFrame(labels), **reading}
+
+
+def class_names(classes: Tensor) -> list[str]:
+    """Return labels that sort as their class numbers do."""
+    return [f"c{number:06d}" for number in classes.tolist()]
 
 
 def rounds_allowed(subjects: Sequence[Subject], wanted: int) -> int:
     """Return how many of the `wanted` rounds the parties' ``max_versions`` leave room for."""
     caps = [s.settings.max_versions - 1 for s in subjects if s.settings.max_versions]
     return max(1, min([wanted, *caps]))
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    """Keep the copies' rounds out of the progress that the user is shown."""
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

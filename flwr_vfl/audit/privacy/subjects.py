@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from flwr_vfl.audit.privacy.scores import Scorer
 from flwr_vfl.clients.bottom import build_bottom
-from flwr_vfl.clients.settings import PRESETS, Party, PartySettings
+from flwr_vfl.clients.settings import Party, PartySettings
 from flwr_vfl.data.options import ReadOptions
 from flwr_vfl.data.preprocessing import Preprocessor
 from flwr_vfl.data.table import Table
 
-_LIMITS = {key for preset in PRESETS.values() for key in preset}
+LIMITS = ("width", "clip", "noise", "decorrelation", "max_versions")
 _ANY_REQUEST = {"allow": "both", "private_matching_only": False}
 
 
@@ -28,7 +28,7 @@ class Subject:
     Attributes
     ----------
     classes : Tensor
-        ``[rows]``, each row's class, or its quartile of a regression target.
+        ``[rows]``, each row's class, or its half of a regression target.
     labelled : bool
         False if `classes` only stand in for labels that the party does not have. They are then
         made from its own rows, so no attack may be told them.
@@ -45,6 +45,11 @@ class Subject:
         """The rows as features, to compare reconstructions with."""
         return self.scored_with(Preprocessor.fit(self.table, np.arange(len(self)), self.settings))
 
+    @property
+    def limits(self) -> dict[str, float | None]:
+        """The release limits, by their keys."""
+        return {key: getattr(self.settings, key) for key in LIMITS}
+
     def __len__(self) -> int:
         return len(self.table)
 
@@ -55,9 +60,13 @@ class Subject:
 
     def changed(self, **settings: Any) -> Self:
         """Return this party with other settings. A `privacy` preset replaces all of its limits."""
-        dropped = _LIMITS if "privacy" in settings else set()
+        dropped = set(LIMITS) if "privacy" in settings else set()
         kept = {k: getattr(self.settings, k) for k in PartySettings.model_fields.keys() - dropped}
         return replace(self, settings=PartySettings.parse(kept | settings, self.name))
+
+    def uncapped(self) -> Self:
+        """Return this party without its cap on versions, for a copy that may stop later."""
+        return self.changed(max_versions=2**31) if self.settings.max_versions else self
 
     def bottom(self, secret: bytes) -> nn.Module:
         """Return the untrained bottom that `secret` gives, without its rotation."""

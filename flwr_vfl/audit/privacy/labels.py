@@ -1,0 +1,54 @@
+"""What a party can read of the labels, from every gradient that it was sent."""
+
+import torch
+from torch import Tensor
+
+from flwr_vfl.attacks.label_inference import LabelInference, posterior
+from flwr_vfl.audit.privacy.passive import shuffled
+from flwr_vfl.audit.privacy.replay import Capture
+from flwr_vfl.devices import DeviceName
+
+KNOWN_PER_CLASS = 25
+
+
+def infer_labels(capture: Capture, epsilon: float | None, device: DeviceName) -> dict[str, float]:
+    """Score label inference on the training rows: by AUC for two classes, or else by accuracy.
+
+    Returns
+    -------
+    dict
+        The attacks ``direction`` and ``norm``, and the yardstick ``features``: a model of the
+        party's own columns that was fitted to the true labels. Under label protection also the
+        attack ``combined``, and ``allowed``: that model joined with the flipped labels themselves.
+    """
+    from sklearn.metrics import roc_auc_score
+
+    chosen = shuffled(capture.transcript.train_rows)
+    rows, attack = capture.rows[chosen], LabelInference(device=device)
+    gradients, truth = capture.transcript.gradients(chosen), capture.subject.classes[rows]
+    inputs, known = capture.subject.scorer.inputs[rows], _first_of_each_class(truth)
+    scores = {
+        "direction": attack.by_direction(gradients, known),
+        "norm": attack.by_norm(gradients, known),
+        "features": attack.from_features(inputs, truth, int(truth.max()) + 1),
+    }
+    if epsilon is not None:
+        scores["combined"] = attack.with_features(gradients, known, inputs, epsilon)
+        scores["allowed"] = posterior(scores["features"], capture.taught[chosen], epsilon)
+    unknown = known < 0
+
+    def measure(score: Tensor) -> float:
+        if score.shape[1] == 2:
+            return float(roc_auc_score(truth[unknown], (score[:, 1] - score[:, 0])[unknown]))
+        return float((score.argmax(1) == truth)[unknown].double().mean())
+
+    return {name: measure(score) for name, score in scores.items()}
+
+
+def _first_of_each_class(classes: Tensor) -> Tensor:
+    """Return `classes` with -1 in all but a few rows of each, and in at least half of each."""
+    known = torch.full_like(classes, -1)
+    for label in classes.unique():
+        rows = (classes == label).nonzero()[:, 0]
+        known[rows[: min(KNOWN_PER_CLASS, (len(rows) + 1) // 2)]] = label
+    return known

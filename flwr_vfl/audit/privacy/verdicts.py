@@ -1,0 +1,150 @@
+"""Say in plain words what the attacks found, and what to do about it."""
+
+from typing import Any
+
+from flwr_vfl.audit.privacy.examination import ATTACKS, Attacker
+from flwr_vfl.audit.section import METRIC_NAMES, Level, Verdict
+
+Figures = dict[str, Any]
+
+# Shares of the way from the best guess that needs no attack to a perfect reconstruction.
+_MUCH, _SOME = 0.5, 0.15
+# Sampling alone moves a label attack this far from its yardstick.
+_LABEL_MARGIN = 0.03
+_SHOWN_COLUMNS, _NAMED_PARTIES = 10, 6
+
+_WHO: dict[Attacker, str] = {
+    "no data": "A label holder that follows the protocol and has no data of this kind",
+    "known rows": "A label holder that follows the protocol and knows a few hundred of the rows",
+    "cheating": "A label holder that sends false gradients and has some data of this kind",
+}
+
+
+def verdicts(findings: Figures) -> list[Verdict]:
+    """Return one verdict for each kind of label holder, one on the labels, and any gaps."""
+    found = [verdict for attacker in _WHO if (verdict := _features(findings, attacker))]
+    if findings["labels"] and findings["labels"]["parties"]:
+        found.append(_labels(findings["labels"]))
+    found += [
+        Verdict("bad", f"'{name}': {party['warning']}")
+        for name, party in findings["parties"].items()
+        if party["warning"]
+    ]
+    if skipped := findings["skipped"]:
+        more = f" The privacy part lists {len(skipped) - 1} more gaps." if skipped[1:] else ""
+        found.append(Verdict("caution", f"Privacy was not fully measured. {skipped[0]}{more}"))
+    return found
+
+
+def best_columns(party: Figures) -> list[str]:
+    """Return the columns that any attack recovered best, best first."""
+    best: dict[str, float] = {}
+    for leak in party["attacks"].values():
+        for column, share in leak.get("columns", {}).items():
+            best[column] = max(share, best.get(column, 0))
+    return sorted(best, key=lambda column: -best[column])[:_SHOWN_COLUMNS]
+
+
+def _gain(leak: Figures, party: Figures) -> tuple[float, str]:
+    """Return how far an attack got beyond the baselines, and that in words."""
+    baselines = party["baselines"].values()
+
+    def beyond(value: float, floor: float) -> float:
+        return (value - floor) / max(1 - floor, 0.05)
+
+    rate, chance = leak["identified"], 1 / leak["lineup"]
+    floor = max(chance, *(baseline["identified"] for baseline in baselines))
+    gains = [(beyond(rate, floor), f"{rate:.0%} of rebuilt rows pick out their original")]
+    for column, share in leak.get("columns", {}).items():
+        floor = max(baseline.get("columns", {}).get(column, 0) for baseline in baselines)
+        gains.append((beyond(share, floor), f"{share:.0%} of the column '{column}' is recovered"))
+    return max(gains, key=lambda gain: gain[0])
+
+
+def _level(gain: float) -> Level:
+    return "bad" if gain >= _MUCH else "caution" if gain >= _SOME else "good"
+
+
+def _features(findings: Figures, attacker: Attacker) -> Verdict | None:
+    results = [
+        (*_gain(leak, party), name, ATTACKS[attack].title)
+        for name, party in findings["parties"].items()
+        for attack, leak in party["attacks"].items()
+        if ATTACKS[attack].attacker == attacker
+    ]
+    if not results:
+        return None
+    gain, words, worst, attack = max(results)
+    level = _level(gain)
+    if level == "good":
+        return Verdict(
+            level,
+            f"{_WHO[attacker]} rebuilt little more than it could guess, in the attacks tried. "
+            "That is no proof: a longer or better attack may get further.",
+        )
+    names = list(dict.fromkeys(f"'{r[2]}'" for r in results if _level(r[0]) == level))
+    who = ", ".join(names) if len(names) <= _NAMED_PARTIES else f"{len(names)} parties"
+    return Verdict(
+        level,
+        f"{_WHO[attacker]} can rebuild {'much' if level == 'bad' else 'part'} of the data of "
+        f"{who}. At worst {words} ('{worst}', {attack}). {_advice(findings, attacker, worst)}",
+    )
+
+
+def _advice(findings: Figures, attacker: Attacker, worst: str) -> str:
+    if attacker == "no data" and findings["parties"][worst]["rotation"] == "none":
+        return "Give the party a bottom with dense layers, and switch its rotation on."
+    if attacker == "no data":
+        return "A rotation hides little of a few columns that move together. Set release limits."
+    trust = "Leave out any column that the label holder must never learn."
+    attack = "known-pairs" if attacker == "known rows" else "steering"
+    strict = findings["presets"].get("strict")
+    if strict is None or strict["is_current"]:
+        return f"More 'noise', a smaller 'width' or fewer 'max_versions' release less. {trust}"
+    gain, words = max(
+        _gain(leaks[attack], findings["parties"][name]) for name, leaks in strict["parties"].items()
+    )
+    cost = ""
+    if (metric := findings["metric"]) and attacker == "known rows":
+        now = next(row["score"] for row in findings["presets"].values() if row["is_current"])
+        cost = f", and a copy's {METRIC_NAMES[metric]} goes from {now:.3f} to {strict['score']:.3f}"
+    if _level(gain) == "bad":
+        return f'Even with privacy = "strict", {words}{cost}. {trust}'
+    return f'Set privacy = "strict" for the parties: at worst {words} then{cost}.'
+
+
+def _labels(labels: Figures) -> Verdict:
+    metric, epsilon = METRIC_NAMES[labels["metric"]], labels["epsilon"]
+    yardstick = "features" if epsilon is None else "allowed"
+    excess, best, name = max(
+        (scores[attack] - scores[yardstick], scores[attack], name)
+        for name, scores in labels["parties"].items()
+        for attack in ("direction", "norm", "combined")
+        if attack in scores
+    )
+    own = labels["parties"][name]["features"]
+    figure = f"'{name}' reaches {metric} {best:.2f}, where its own columns give {own:.2f}"
+    if epsilon is None:
+        what = "the training labels"
+        cure = "Set label_epsilon = 1 to limit that, and check what it costs."
+        if labels["is_regression"]:
+            what = "whether a training row's target is high or low"
+            cure = "To limit that, cut the target into classes and set label_epsilon."
+        if excess <= _LABEL_MARGIN:
+            text = f"Nothing stops the parties from inferring {what}, though here {figure}."
+            return Verdict("caution", f"{text} {cure}")
+        return Verdict("bad", f"The parties can read {what} off their gradients: {figure}. {cure}")
+    if excess > _LABEL_MARGIN:
+        return Verdict(
+            "caution",
+            f"The labels are flipped at ε = {epsilon:g}, but {figure}. A head that parties share "
+            'tells each what the others\' columns suggest. defense = "rvfr" trains them apart.',
+        )
+    # At ε = 3 a flipped binary label is still right 19 times in 20.
+    weak = epsilon >= 3
+    return Verdict(
+        "caution" if weak else "good",
+        f"The labels are flipped at ε = {epsilon:g}, and no attack learnt more than the flipped "
+        f"labels and a party's own columns tell: {figure}."
+        + (" Few labels flip at this ε. Lower it to hide more." if weak else ""),
+    )

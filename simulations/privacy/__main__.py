@@ -1,0 +1,34 @@
+"""Run privacy experiments. Finished results are kept, so the same command resumes."""
+
+import logging
+
+from simulations.federations import arguments
+from simulations.privacy import leaks, lemmas, rotation_cost, slides, tables
+from simulations.privacy.bench import IMAGE_SETS, Bench
+
+EXPERIMENTS = {
+    "lemmas": lemmas.run,
+    "rotation-cost": rotation_cost.run,
+    "similar-data": leaks.similar_data,
+    "image-presets": leaks.presets,
+    "table-presets": tables.presets,
+    "labels": tables.labels,
+    "slides": slides.run,
+}
+
+
+def main() -> None:
+    """Run the experiments that the command line names."""
+    parser = arguments(__doc__, [*IMAGE_SETS, "mnist4", "credit"])
+    parser.prog = "python -m simulations.privacy"
+    parser.add_argument("experiments", nargs="+", choices=EXPERIMENTS)
+    parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"])
+    options = parser.parse_args()
+    logging.getLogger("flwr.vfl").setLevel(logging.WARNING)
+    bench = Bench(options.data, options.work, options.seeds, options.device, options.only)
+    for name in options.experiments:
+        EXPERIMENTS[name](bench)
+
+
+if __name__ == "__main__":
+    main()
