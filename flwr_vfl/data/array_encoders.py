@@ -92,23 +92,24 @@ class ImageEncoder:
     @classmethod
     def fit(cls, array: NDArray[Any], rows: Rows) -> Self:
         """Fit to `rows` of `array`, of shape [N, H, W], [N, H, W, C] or [N, C, H, W]."""
-        shape = _channels_first(array).shape[1:]
+        shape, whole = _channels_first(array).shape[1:], array.dtype.kind in "uib"
+        add: Any = np.sum if whole else np.nansum
 
         def blocks() -> Iterator[NDArray[np.float64]]:
             for part in _slices(len(rows), array[0].size):
                 images = _channels_first(array[rows[part]]).swapaxes(0, 1)
                 pixels = images.reshape(shape[0], -1).astype(np.float64)
-                yield np.where(np.abs(pixels) < 1e100, pixels, np.nan)
+                yield pixels if whole else np.where(np.abs(pixels) < 1e100, pixels, np.nan)
 
         count, total, low, high = np.zeros(shape[0]), np.zeros(shape[0]), 0.0, 1.0
         for pixels in blocks():
             count += (~np.isnan(pixels)).sum(axis=1)
-            total += np.nansum(pixels, axis=1)
+            total += add(pixels, axis=1)
             low = float(np.fmin.reduce(pixels, axis=None, initial=low))
             high = float(np.fmax.reduce(pixels, axis=None, initial=high))
         count = np.maximum(count, 1)
         mean = total / count
-        squares = sum(np.nansum((pixels - mean[:, None]) ** 2, axis=1) for pixels in blocks())
+        squares = sum(add((pixels - mean[:, None]) ** 2, axis=1) for pixels in blocks())
         deviation = np.sqrt(squares / count)
         deviation[deviation <= 1e-12 * np.abs(mean)] = 1.0
         white = 255.0 if array.dtype == np.uint8 and high > 127 else high

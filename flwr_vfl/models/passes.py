@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from flwr_vfl.errors import InputError
+from flwr_vfl.models.adam import LeanAdam
 from flwr_vfl.storage import nest, unnest
 
 _MOST_PASSES = 12
@@ -78,7 +79,7 @@ def build_optimizer(module: nn.Module, name: str, learning_rate: float) -> torch
     """Return plain ``"sgd"`` or ``"adam"`` for `module`."""
     if name == "sgd":
         return torch.optim.SGD(module.parameters(), learning_rate)
-    return torch.optim.Adam(module.parameters(), learning_rate, fused=True)
+    return LeanAdam(module.parameters(), learning_rate)
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, share: float) -> None:

@@ -3,7 +3,7 @@
 import time
 from typing import TypeVar
 
-from flwr.app import Message, Metadata, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, Metadata, RecordDict
 from torch import Tensor
 
 from flwr_vfl.protocol.encoding import Encoding, decode, encode
@@ -32,8 +32,11 @@ def unpack(kind: type[P], content: RecordDict) -> P:
 
 def size_of(content: RecordDict) -> int:
     """Return the bytes of header and arrays in `content`, without Flower's own framing."""
-    arrays = sum(len(a.data) for record in content.array_records.values() for a in record.values())
-    return arrays + sum(len(str(r.get("header", ""))) for r in content.config_records.values())
+    # Flower's typed views of the records would be built anew for each call.
+    records = content.values()
+    arrays = sum(len(a.data) for r in records if isinstance(r, ArrayRecord) for a in r.values())
+    headers = (r.get("header", "") for r in records if isinstance(r, ConfigRecord))
+    return arrays + sum(len(str(header)) for header in headers)
 
 
 def address(content: RecordDict, message_type: str, node_id: int) -> Message:
