@@ -5,6 +5,7 @@ import os
 import secrets
 import socket
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -16,8 +17,6 @@ from flwr_vfl.runtimes.quiet import LOOPBACK, QUIET, environment, quiet_home
 from flwr_vfl.settings import Settings
 
 _CONNECT_SECONDS = 10
-# Ray's present behaviour, which it warns about unless asked for: no GPU share, no GPU in sight.
-_HIDE_GPUS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1"}
 
 
 class RayOptions(Settings):
@@ -39,7 +38,7 @@ def ray_cluster(address: str | None) -> Iterator[None]:
     # Workers inherit neither this process's import path nor, on a cluster, its environment.
     worker = QUIET | {"PYTHONPATH": os.pathsep.join(str(Path(p).absolute()) for p in sys.path)}
     with ExitStack() as stack:
-        own = QUIET | _HIDE_GPUS | {"PYTHONPATH": worker["PYTHONPATH"]}
+        own = QUIET | {"PYTHONPATH": worker["PYTHONPATH"]}
         if address == "local":
             home = stack.enter_context(quiet_home())
             homes = [name for name in ("HOME", "USERPROFILE") if name in os.environ]
@@ -53,7 +52,8 @@ def ray_cluster(address: str | None) -> Iterator[None]:
         try:
             if address not in ("local", "auto"):
                 _knock(address)
-            with environment(own):
+            with environment(own), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Tip: In future versions of Ray")
                 ray.init(
                     # Left unset, Ray would follow a stale note of some earlier cluster.
                     address,

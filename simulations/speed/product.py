@@ -1,0 +1,51 @@
+"""flwr_vfl as a contestant, with its defaults."""
+
+import contextlib
+
+from flwr.app import ArrayRecord
+from flwr.serverapp import Grid
+
+from flwr_vfl import Hook, HookContext, Job
+from flwr_vfl.jobs.simulation import local_grid, party_node
+from flwr_vfl.strategies.hooks import Blocks
+from simulations.speed.race import Clock, Lap, Race, accuracy
+
+
+class _GoalReachedError(Exception):
+    """Ends a training from its ``evaluate_fn``."""
+
+
+class _Observer(Hook):
+    """Keeps the latest validation embeddings."""
+
+    blocks: Blocks
+    context: HookContext
+
+    def on_embeddings(self, embeddings: Blocks, context: HookContext) -> Blocks:
+        if context.phase == "validation":
+            self.blocks, self.context = embeddings, context
+        return embeddings
+
+
+def undefended(race: Race, job: Job, grid: Grid | None = None) -> list[Lap]:
+    """Train `job` until the goal, on `grid` or in process.
+
+    A lap's exchanges include greeting, matching, and the one still needed to freeze the parties.
+    """
+    clock, observer, head = Clock(), _Observer(), race.head()
+    job = Job.parse(dict(job) | {"hooks": [lambda: observer], "defense": "none"}, "the race")
+    grid = grid or local_grid([party_node(job, name, resident=True) for name in job.names])
+    strategy = job.strategy()
+
+    def judge(epoch: int, weights: ArrayRecord) -> None:
+        score = 0.0
+        if epoch:
+            assert observer.context.targets is not None
+            head.load_state_dict(weights.to_torch_state_dict())
+            score = accuracy(head, list(observer.blocks.values()), observer.context.targets)
+        if clock.lap(score, strategy._federation.exchanges + 1).accuracy >= race.goal:
+            raise _GoalReachedError
+
+    with contextlib.suppress(_GoalReachedError):
+        strategy.start(grid, num_rounds=job.rounds, evaluate_fn=judge)
+    return clock.laps
