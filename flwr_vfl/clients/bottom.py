@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from flwr_vfl.clients.limits import NormClip
 from flwr_vfl.clients.settings import PartySettings
 from flwr_vfl.models.bottoms import BOTTOMS, DEFAULT_WIDTH
+from flwr_vfl.models.learner import Learner
 from flwr_vfl.models.passes import build_optimizer, check_trainable, output_width
 from flwr_vfl.privacy.decorrelation import distance_correlation
 from flwr_vfl.privacy.invariant_adam import InvariantAdam
@@ -23,6 +24,7 @@ _AUTOMATIC: dict[object, Literal["input", "cut"]] = {
     "resnet": "cut",
 }
 _DECORRELATION_ROWS = 256
+_QUIET_START, _NOISY_STRIDE = 0.1, 0.3
 
 
 def build_bottom(settings: PartySettings, example: Tensor, secret: bytes) -> nn.Module:
@@ -37,6 +39,12 @@ def build_bottom(settings: PartySettings, example: Tensor, secret: bytes) -> nn.
         if position != "none":
             key = derive_key(secret, "rotation")
             bottom = rotate(bottom, example, position, key, outputs=settings.rotation_width)
+    if settings.noise and isinstance(settings.bottom.use, str) and settings.bottom.use in BOTTOMS:
+        # Random initial weights send a sketch of the whole row, which training does not erase and
+        # many rounds average clear of the noise. Starting near zero sends only what is learnt.
+        last = [layer for layer in bottom.modules() if isinstance(layer, nn.Linear)][-1]
+        for parameter in last.parameters():
+            parameter.data *= _QUIET_START
     if settings.clip is not None:
         bottom = nn.Sequential(bottom, NormClip(settings.clip))
     return bottom.to(example)
@@ -50,10 +58,20 @@ def rotation_position(settings: PartySettings) -> Literal["input", "cut", "both"
     return _AUTOMATIC.get(use, "none") if isinstance(use, str) else "none"
 
 
-def build_bottom_optimizer(
+def build_learner(
+    settings: PartySettings, bottom: nn.Module, example: Tensor, key: bytes
+) -> Learner:
+    """Return what trains `bottom`, with the optimiser and the penalty that the settings name."""
+    learner = Learner(bottom, _optimizer(settings, bottom, example), key, _penalty(settings))
+    if settings.noise and settings.clip:
+        # Steps in proportion to a quiet start would never rise above the noise.
+        learner.stride = _NOISY_STRIDE * settings.clip
+    return learner
+
+
+def _optimizer(
     settings: PartySettings, bottom: nn.Module, example: Tensor
 ) -> torch.optim.Optimizer:
-    """Return the optimiser that the settings name."""
     if settings.optimizer != "invariant-adam":
         return build_optimizer(bottom, settings.optimizer, settings.learning_rate)
     possible = dense_positions(bottom, example)
@@ -62,9 +80,7 @@ def build_bottom_optimizer(
     return InvariantAdam(bottom.parameters(), shared, lr=settings.learning_rate)
 
 
-def build_penalty(settings: PartySettings) -> Callable[[Tensor, Tensor], Tensor] | None:
-    """Return the distance-correlation penalty, if it is on."""
-
+def _penalty(settings: PartySettings) -> Callable[[Tensor, Tensor], Tensor] | None:
     def penalty(inputs: Tensor, embeddings: Tensor) -> Tensor:
         # The cost is quadratic in the rows, and batches are shuffled, so a part is as good.
         part = slice(_DECORRELATION_ROWS)

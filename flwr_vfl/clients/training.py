@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from flwr_vfl import storage
-from flwr_vfl.clients.bottom import build_bottom_optimizer, build_penalty
+from flwr_vfl.clients.bottom import build_learner
 from flwr_vfl.clients.hooks import PartyContext
 from flwr_vfl.clients.model import PartyModel
 from flwr_vfl.models.learner import Learner
@@ -114,9 +114,8 @@ class Training:
     @cached_property
     def _learner(self) -> Learner:
         model = self.model
-        optimizer = build_bottom_optimizer(model.settings, model.bottom, model.example)
         key = derive_key(model.store.secret, "learner")
-        return Learner(model.bottom, optimizer, key, build_penalty(model.settings))
+        return build_learner(model.settings, model.bottom, model.example, key)
 
     def _publish(self, batch: Tensor | None, *, validate: bool, store: bool) -> Embeddings:
         model, validation = self.model, None

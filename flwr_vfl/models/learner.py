@@ -34,12 +34,15 @@ class Learner:
     ----------
     penalty : callable, optional
         Maps a batch's inputs and embeddings to a term that is added to the local loss.
+    stride : float
+        The least that ``std(h)`` counts as in `follow`.
     """
 
     module: nn.Module
     optimizer: torch.optim.Optimizer
     key: bytes
     penalty: Callable[[Tensor, Tensor], Tensor] | None = None
+    stride: float = 1e-3
 
     def follow(
         self,
@@ -71,7 +74,7 @@ class Learner:
             return
         if embeddings is None:
             embeddings = forward_frozen(self.module, inputs)
-        spread = embeddings.var(0, correction=0).mean().sqrt().clamp_min(1e-3)
+        spread = embeddings.var(0, correction=0).mean().sqrt().clamp_min(self.stride)
         steps = (gradient / size).to(embeddings.dtype)
         if self._is_convolutional and steps.shape[1] <= _WIDEST_WHITENED:
             # Their first embeddings hardly vary, and tell few classes apart. Short steps along
