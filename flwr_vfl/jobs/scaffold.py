@@ -60,9 +60,12 @@ Every side installs flwr_vfl, and keeps its own folder and data to itself.
 
     flower-superlink --host {bind} --port {port} --enable-supernode-auth \\
         --ssl-ca-certfile ca.crt --ssl-certfile server.pem --ssl-keyfile server.key \\
-        --disable-runtime-dependency-installation
+        --database superlink.db --disable-runtime-dependency-installation
 
-   and in ~/.flwr/config.toml:
+   Whoever can reach that port can also register keys and run code on this machine. To prevent
+   it, use --host 127.0.0.1, and give the parties a proxy that passes only /v1/fleet/.
+
+   In ~/.flwr/config.toml:
 
     [superlink.vfl]
     address = "{address}"
@@ -76,7 +79,7 @@ Every side installs flwr_vfl, and keeps its own folder and data to itself.
 
 {registrations}
 
-4. Each party, in its folder, starts its node:
+4. Each party, in its folder, checks the paths in party.toml and starts its node:
 
     flower-supernode --superlink {address} --root-certificates ca.crt \\
         --auth-supernode-private-key node-key --node-config '{key}="party.toml"'

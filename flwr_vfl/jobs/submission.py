@@ -16,6 +16,7 @@ _STARTED = re.compile(r"Successfully started run (\d+)")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # From this line on, the log is a traceback. The run's status has its message.
 _TRACEBACK = "ServerApp raised an exception"
+_NO_HEARTBEAT = "No heartbeat received from the task"
 _POLL_SECONDS = 5
 
 
@@ -42,6 +43,8 @@ def submit(
     status, details = _outcome(run, connection)
     if status != "finished:completed":
         why = details.removeprefix("ServerApp failed with exception: ") or "Flower gave no reason."
+        if why == _NO_HEARTBEAT:
+            why = "its ServerApp died. Run it again, and a training resumes from its checkpoint."
         whole_log = " ".join(["flwr log", run, *connection, "--show"])
         raise VflError(f"The run {status.removeprefix('finished:')}: {why} (See: {whole_log})")
 

@@ -1,0 +1,1 @@
+"""Benchmarks of a deployment: real processes, private matching, and encodings."""

@@ -1,0 +1,109 @@
+"""Send SIGKILL to each kind of process during a training, and compare the predictions.
+
+Every training starts from copies of the same secrets. It exits with 1 if any predictions differ.
+"""
+
+import argparse
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from flwr_vfl import Job
+from flwr_vfl.jobs.digits import digits_job
+from flwr_vfl.protocol.envelope import STEP
+from simulations.deployment.cluster import LINK, Cluster
+from simulations.deployment.descendants import server_app_pid
+from simulations.deployment.launching import deployed, renew_stores, run_or_exit
+from simulations.federations import print_row
+
+_STOCK, _SERVED = "stock", "served"
+_ROUNDS = 3
+_RESTART_SECONDS = 10
+
+
+def _kill_supernode(cluster: Cluster) -> None:
+    cluster.kill(_STOCK)
+    # The SuperLink refuses the key until the dead node's heartbeat has lapsed.
+    while True:
+        time.sleep(_RESTART_SECONDS)
+        cluster.start_node(_STOCK)
+        try:
+            return cluster.wait_until_joined(_STOCK)
+        except ChildProcessError:
+            cluster.kill(_STOCK)
+
+
+def _kill_server_app(cluster: Cluster) -> None:
+    os.kill(server_app_pid(cluster), signal.SIGKILL)
+
+
+def _kill_superlink(cluster: Cluster) -> None:
+    cluster.kill(LINK)
+    cluster.start_link()
+
+
+_CRASHES: dict[str, Callable[[Cluster], None]] = {
+    "supernode": _kill_supernode,
+    "serverapp": _kill_server_app,
+    "superlink": _kill_superlink,
+}
+
+
+def _job(folder: Path) -> Job:
+    keys = digits_job(2)
+    keys["labels"].to_csv(folder / "labels.csv", index=False)
+    parties = {name: folder / f"{name}.npz" for name in (_STOCK, _SERVED)}
+    for file, (ids, images) in zip(parties.values(), keys["parties"].values(), strict=True):
+        np.savez(file, id=ids, x=images)
+    keys |= {"labels": folder / "labels.csv", "parties": parties, "out": folder / "deployment"}
+    return Job.parse(keys | {"seed": 0, "rounds": _ROUNDS}, "digits")
+
+
+def _train(cluster: Cluster, crash: Callable[[Cluster], None]) -> str:
+    """Train with a crash in the second round, and return how the training went on."""
+
+    def steps() -> int:
+        return cluster.output(_STOCK).count(f"Receiving: {STEP}")
+
+    before = steps()
+    cluster.submit("run")
+    cluster.wait_until(lambda: steps() == before + 2, "run")
+    crash(cluster)
+    status, output = cluster.finish("run")
+    if not status:
+        return "by itself" if "Looking for it again" in output else "undisturbed"
+    print(output.splitlines()[-1])
+    return "resumed" if "Resuming" in run_or_exit(cluster) else "from the start"
+
+
+def _predictions(cluster: Cluster) -> bytes:
+    run_or_exit(cluster, action="predict")
+    return (cluster.holder / "store" / "predictions" / "default" / "train.csv").read_bytes()
+
+
+def main() -> None:
+    """Run the benchmark."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", default=list(_CRASHES), choices=list(_CRASHES))
+    options, same = parser.parse_args(), []
+    with tempfile.TemporaryDirectory() as folder:
+        job = _job(Path(folder))
+        with deployed(job, [_SERVED]) as cluster:
+            run_or_exit(cluster)
+            undisturbed = _predictions(cluster)
+            print_row(["killed", "went on", "same predictions"])
+            for name in options.only:
+                renew_stores(job)
+                how = _train(cluster, _CRASHES[name])
+                same.append(_predictions(cluster) == undisturbed)
+                print_row([name, how, same[-1]])
+    raise SystemExit(not all(same))
+
+
+if __name__ == "__main__":
+    main()

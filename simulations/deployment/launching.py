@@ -1,0 +1,54 @@
+"""Deploy a seeded job, so that real processes can be compared with each other and a simulation."""
+
+import shutil
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+
+import tomli_w
+
+from flwr_vfl import Job, storage
+from flwr_vfl.jobs.label_holder import DEFAULT_FILE
+from flwr_vfl.jobs.scaffold import write_deployment
+from flwr_vfl.settings import read_toml
+from simulations.deployment.cluster import Cluster
+
+
+@contextmanager
+def deployed(job: Job, served: Container[str] = ()) -> Iterator[Cluster]:
+    """Yield the running deployment of `job`, which can also predict its own labelled rows.
+
+    Parameters
+    ----------
+    served : container of str
+        The parties that run ``flwr-vfl serve``. The others run the bundle's code.
+    """
+    write_deployment(job, "127.0.0.1:8000")
+    renew_stores(job)
+    with Cluster(job.out) as cluster:
+        file = cluster.holder / DEFAULT_FILE
+        keys = read_toml(file)
+        file.write_text(tomli_w.dumps(keys | {"rows": keys["labels"]}))
+        cluster.start_link()
+        for name in job.names:
+            cluster.register(name)
+            cluster.start_node(name, serve=name in served)
+        for name in job.names:
+            cluster.wait_until_joined(name)
+        yield cluster
+
+
+def renew_stores(job: Job) -> None:
+    """Leave each side's store with nothing but the secret that the job's seed gives it."""
+    sides = {f"parties/{name}": job.secret_of("party", name) for name in job.names}
+    for side, secret in (sides | {"label-holder": job.secret_of("server")}).items():
+        assert secret is not None
+        shutil.rmtree(job.out / side / "store", ignore_errors=True)
+        storage.keep_secret(job.out / side / "store", secret)
+
+
+def run_or_exit(cluster: Cluster, **config: str) -> str:
+    """Return the output of a run that has to succeed."""
+    status, output = cluster.run(**config)
+    if status:
+        raise SystemExit(output)
+    return output

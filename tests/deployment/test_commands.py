@@ -1,0 +1,132 @@
+"""What ``flwr-vfl new`` writes, run in this process, and what ``flwr-vfl log`` says about it."""
+
+import io
+import shlex
+import zipfile
+
+import pytest
+from flwr.app import Context, RecordDict
+from flwr.cli.build import build_fab_from_disk
+from flwr.clientapp import ClientApp
+
+from flwr_vfl import VflError, server_app, storage
+from flwr_vfl.cli import main
+from flwr_vfl.clients.app import add_file_handlers
+from flwr_vfl.protocol.envelope import MATCH
+from flwr_vfl.runtimes.local import LocalGrid
+from flwr_vfl.settings import read_toml
+from tests.federations import record, tables, write
+
+NEW = "new --labels labels.csv --target y --party a.csv --party 'my shop=b.csv' --out out"
+SETTINGS = "--set rounds=1 --set defense=none --set seed=3 --set parties.a.max_ids=70"
+
+
+def command(line):
+    with pytest.raises(SystemExit) as caught:
+        main(shlex.split(line))
+    return caught.value.code
+
+
+@pytest.fixture
+def out(tmp_path, monkeypatch, quick):
+    write(tables(60, ("a", "b")), tmp_path)
+    monkeypatch.chdir(tmp_path)
+    assert command(f"{NEW} {SETTINGS}") == 0
+    monkeypatch.setenv("FLWR_VFL_LABEL_HOLDER", "out/label-holder/label-holder.toml")
+    return tmp_path / "out"
+
+
+def run(out, **config):
+    """Run both apps on the deployment's files, and return the messages."""
+    files = sorted(out.glob("parties/*/party.toml"))
+    app = add_file_handlers(ClientApp(), lambda c: files[c.node_config["partition-id"]])
+    crossed = record(grid := LocalGrid(app, len(files)))
+    config = read_toml(out / "app" / "pyproject.toml")["tool"]["flwr"]["app"]["config"] | config
+    server_app()(grid, Context(1, 1, {}, RecordDict(), config))
+    return crossed
+
+
+def test_the_bundle_holds_the_two_apps_whatever_lies_beside_them(out):
+    for stray in ("secrets.json", "party.toml", "notes.md", "export.py"):
+        (out / "app" / stray).write_text("{}")
+    bundle = zipfile.ZipFile(io.BytesIO(build_fab_from_disk(out / "app")))
+    names = {"pyproject.toml", "server_app.py", "client_app.py", ".info/CONTENT"}
+    assert set(bundle.namelist()) == names
+    assert str(out.parent).encode() not in b"".join(map(bundle.read, names))
+
+
+def test_each_side_gets_its_own_settings_and_nobody_the_seed(out):
+    labels, data = ({"train": str(out.parent / f"{name}.csv")} for name in ("labels", "a"))
+    party = {"name": "a", "store": "store", "max_ids": 70, "data": data}
+    assert read_toml(out / "parties" / "a" / "party.toml") == party
+    assert read_toml(out / "label-holder" / "label-holder.toml") == {
+        "parties": ["a", "my shop"],
+        "store": "store",
+        "target": "y",
+        "defense": "none",
+        "rounds": 1,
+        "labels": labels,
+        "rows": {},
+    }
+    assert "register 'parties/my shop/node-key.pub' vfl" in (out / "README.md").read_text()
+
+
+def test_new_overwrites_nothing_and_checks_the_address(out, capsys):
+    assert command(NEW) == command(f"{NEW}2 --superlink nowhere") == 2
+    errors = capsys.readouterr().err
+    assert "out is not an empty folder" in errors
+    assert "Write it as HOST:PORT" in errors
+    assert not out.with_name("out2").exists()
+
+
+def test_a_deployment_matches_privately_and_keeps_several_models(out):
+    crossed = run(out) + run(out, model="second")
+    queries = [m.content["vfl.arrays"] for m in crossed[::2] if m.metadata.message_type == MATCH]
+    assert [list(query) for query in queries] == [["blinded"]] * 4
+    models = out / "label-holder" / "store" / "models"
+    assert sorted(path.parent.name for path in models.glob("*/manifest.json")) == [
+        "default",
+        "second",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("config", "error"),
+    [
+        ({"model": "../../outside"}, "the run config: 'model' cannot be"),
+        ({"dataset": "/etc/passwd"}, "the run config: 'dataset' cannot be"),
+        ({"action": "predcit"}, "Did you mean 'predict'"),
+        ({"dataset": "trian"}, "'labels' lists no data set 'trian'. Did you mean 'train'"),
+        ({"action": "predict"}, r"Add train = \"FILE\" under \[rows\]"),
+    ],
+)
+def test_run_config_chooses_only_by_name(out, config, error):
+    with pytest.raises(VflError, match=error):
+        run(out, **config)
+
+
+def test_a_superlink_in_the_wrong_folder_is_told_so(out, monkeypatch):
+    monkeypatch.delenv("FLWR_VFL_LABEL_HOLDER")
+    with pytest.raises(VflError, match="Start the SuperLink in the folder that has"):
+        run(out)
+
+
+def test_a_party_reads_what_it_released_and_refused(out, capsys):
+    party, holder = out / "parties/a/party.toml", out / "label-holder/label-holder.toml"
+    assert command(f"log {party}") == 2
+    holder.write_text(holder.read_text() + 'train = "../../labels.csv"\n')
+    run(out)
+    run(out, action="predict")
+    party.write_text('allow = "train"\n' + party.read_text())
+    with pytest.raises(VflError, match="party 'a' refused"):
+        run(out, action="predict")
+    capsys.readouterr()
+    assert command(f"log {party}") == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    manifest = storage.load_json(holder.parent / "store/models/default/manifest.json", "manifest")
+    for end in (
+        "predict train 60",
+        f"{manifest['model'][:8]} predict 1 60 16 0.0",
+        "A run asked to predict, and 'allow' is 'train'.",
+    ):
+        assert any(line.endswith(end) for line in lines), lines

@@ -1,0 +1,106 @@
+"""A stock SuperLink and SuperNodes on loopback, with TLS and node authentication."""
+
+import shutil
+
+import pandas as pd
+import pytest
+import tomli_w
+
+import flwr_vfl
+from flwr_vfl import storage
+from flwr_vfl.jobs.scaffold import write_deployment
+from flwr_vfl.settings import read_toml
+from simulations.deployment.cluster import Cluster
+from simulations.deployment.launching import renew_stores
+from tests.federations import make_job, tables, write
+
+# If a node ever imports the bundle's code, this leaves a file in the node's folder.
+TELLTALE = 'open("ran-the-bundle", "w").close()\n'
+SERVED = ("b", "c")
+
+
+def edit(file, **keys):
+    before = read_toml(file)
+    tables = {key: before[key] | keys[key] for key in ("data", "rows") if key in keys}
+    file.write_text(tomli_w.dumps(before | keys | tables))
+
+
+@pytest.fixture(scope="module")
+def keys():
+    return tables(240)
+
+
+@pytest.fixture(scope="module")
+def job(keys, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("deployment")
+    early = {name: frame[:200] for name, frame in keys["parties"].items()}
+    files = write(keys | {"labels": keys["labels"][:200], "parties": early}, folder / "data")
+    return make_job(files, folder / "out", rounds=1, patience=900)
+
+
+@pytest.fixture(scope="module")
+def cluster(job):
+    """A deployment that has trained. The party a runs the bundle, and the others serve."""
+    write_deployment(job, "127.0.0.1:8000")
+    renew_stores(job)
+    with (job.out / "app" / "client_app.py").open("a") as file:
+        file.write(TELLTALE)
+    with Cluster(job.out) as cluster:
+        cluster.start_link()
+        pins = {name: cluster.register(name) for name in job.names}
+        edit(cluster.holder / "label-holder.toml", pins={"a": pins["a"]})
+        for name in job.names:
+            cluster.start_node(name, serve=name in SERVED)
+        for name in job.names:
+            cluster.wait_until_joined(name)
+        status, output = cluster.run()
+        assert status == 0, output
+        yield cluster
+
+
+def test_a_second_run_scores_new_rows_as_a_simulation_does(cluster, job, keys, tmp_path):
+    path = cluster.holder / "store" / "models" / "default" / "metrics.json"
+    metrics = storage.load_json(path, "metrics")
+    assert (metrics["rows"], metrics["exchanges"]) == (200, 5)
+    new = {name: frame[200:] for name, frame in keys["parties"].items()}
+    new["c"] = new["c"][1:]
+    for name, frame in new.items():
+        frame.to_csv(job.out / "parties" / name / "new.csv", index=False)
+        edit(job.out / "parties" / name / "party.toml", data={"week-12": "new.csv"})
+    rows = keys["labels"][200:][["id"]]
+    rows.to_csv(cluster.holder / "new.csv", index=False)
+    settings = {"rows": {"week-12": "new.csv"}, "predict": {"patience": 900}}
+    edit(cluster.holder / "label-holder.toml", **settings)
+    status, output = cluster.run(action="predict", dataset="week-12")
+    assert status == 0, output
+
+    path = cluster.holder / "store" / "predictions" / "default" / "week-12.csv"
+    found = pd.read_csv(path, dtype={"id": str}, keep_default_na=False)
+    assert found["id"].tolist() == rows["id"].tolist()
+    assert found["missing"].tolist() == ["c"] + [""] * 39
+    assert (found["prediction"] == keys["labels"]["y"][200:].to_numpy()).mean() > 0.85
+    files = {name: party.data for name, party in job.parties.items()}
+    flwr_vfl.train(labels=job.labels, target="y", parties=files, out=tmp_path, rounds=1, seed=0)
+    simulated = flwr_vfl.predict(tmp_path, new, rows=rows)
+    assert found["probability"].tolist() == pytest.approx(list(simulated["probability"]), abs=0.01)
+
+
+def test_a_party_that_serves_never_runs_the_bundle(cluster):
+    assert [path.parent.name for path in cluster.folder.rglob("ran-the-bundle")] == ["a"]
+
+
+def test_an_unregistered_node_cannot_join(cluster):
+    (cluster.folder / "parties" / "stranger").mkdir()
+    shutil.copy(cluster.folder / "parties/a/party.toml", cluster.folder / "parties/stranger")
+    cluster.start_node("stranger")
+    status, output = cluster.finish("stranger")
+    assert status != 0
+    assert "Failed to activate SuperNode" in output
+
+
+def test_a_failed_run_ends_with_its_reason_and_a_status(cluster):
+    status, output = cluster.run()
+    assert status == 2
+    assert "Error: The run failed:" in output
+    assert "already holds a model" in output
+    assert "Traceback" not in output
