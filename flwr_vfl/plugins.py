@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BeforeValidator, Field, PlainSerializer
+from pydantic import BeforeValidator, Field, PlainSerializer, TypeAdapter, field_validator
 
 from flwr_vfl.errors import InputError
 from flwr_vfl.settings import Settings
@@ -23,6 +23,17 @@ class Reference(Settings):
 
     use: Annotated[Any, PlainSerializer(lambda use: _name_of(use), when_used="json")]
     settings: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("settings")
+    @classmethod
+    def _can_be_stored(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        try:
+            TypeAdapter(dict[str, Any]).dump_json(settings)
+        except ValueError as error:
+            raise ValueError(
+                f"they are saved with the model, so should be JSON ({error})"
+            ) from None
+        return settings
 
     @property
     def is_lost(self) -> bool:

@@ -1,5 +1,6 @@
 """Options that several commands share, and how they become a job's keys."""
 
+import csv
 import tomllib
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -80,7 +81,8 @@ def given(assignments: list[str] | None = None, **flags: Any) -> dict[str, Any]:
             value = tomllib.loads(f"value = {text}")["value"]
         except tomllib.TOMLDecodeError:
             value = text
-        *tables, last = path.split(".")
+        # As in TOML, quotes keep a dot inside a name.
+        *tables, last = next(csv.reader([path], delimiter=".")) or [""]
         nested = {last: value}
         for table in reversed(tables):
             nested = {table: nested}

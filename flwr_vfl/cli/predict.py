@@ -34,6 +34,8 @@ def predict(
         file and out.resolve() == file.resolve() for file in (rows, *files.values())
     ):
         raise InputError(f"{out} is a folder or one of the inputs. Choose another file for --out.")
+    if out.suffix.lower() in (".parquet", ".xlsx", ".tsv", ".gz", ".json", ".npz"):
+        raise InputError(f"{out}: predictions are written as CSV. Give --out a .csv file.")
     keys = options.given(
         set_,
         parties={name: {"data": file} for name, file in files.items()},

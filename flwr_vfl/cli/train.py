@@ -103,7 +103,7 @@ def print_summary(metrics: dict[str, Any]) -> None:
         print_table(
             ("parties present", "test rows", _METRICS[headline]),
             [
-                (", ".join(p["present"]), f"{p['rows']:,}", score(p))
+                (_who(p["present"], list(metrics["parties"])), f"{p['rows']:,}", score(p))
                 for p in patterns[:_PATTERNS_SHOWN]
             ],
         )
@@ -114,3 +114,10 @@ def print_summary(metrics: dict[str, Any]) -> None:
     cost = f"{metrics['bytes'] / 1e6:,.1f} MB, {metrics['seconds']:.0f} s"
     print(f"Cost: {metrics['exchanges']:,} exchanges, {cost}")
     print_notes(metrics["notes"])
+
+
+def _who(present: list[str], parties: list[str]) -> str:
+    absent = [party for party in parties if party not in present]
+    if len(absent) >= len(present):
+        return ", ".join(present)
+    return f"all but {', '.join(absent)}" if absent else "all"

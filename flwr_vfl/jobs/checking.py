@@ -88,7 +88,8 @@ def _describe_party(name: str, job: Job, labels: Labels) -> Finding:
     finding = _describe(table.take(matched), job.parties[name])
     dropped = len(table) - len(matched)
     finding.headline = f"{name}: {finding.headline} that match a label; {dropped:,} rows dropped"
-    finding.notes += filter(None, [why, few_rows_note(name, len(matched), len(labels.ids))])
+    few = few_rows_note(name, len(matched), len(labels.ids))
+    finding.notes += filter(None, [why, few, job.leak_note(name)])
     return finding
 
 

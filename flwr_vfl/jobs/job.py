@@ -113,24 +113,36 @@ class Job(StrategySettings, RayOptions):
         settings = {name: getattr(self, name) for name in StrategySettings.model_fields}
         return VerticalStrategy(labels=self.labels, parties=self.names, store=store, **settings)
 
+    def leak_note(self, name: str) -> str | None:
+        """Return a warning if a party reads the labels file, as a loop over a folder arranges."""
+        party, labels = self.parties[name], _locate(self.labels)
+        ignored = all(party.columns.get(column) == "ignore" for column in self.target_columns)
+        if ignored or not labels or labels != _locate(party.datasets.get(self.dataset)):
+            return None
+        return (
+            f"The party '{name}' reads the labels file, so the target is among its features and "
+            "the scores mean nothing. Leave that party out."
+        )
+
     def description(self) -> dict[str, Any]:
         """Return the job as JSON, with null for data that was passed in memory."""
-
-        def locate(source: Any) -> str | None:
-            return str(Path(source).resolve()) if isinstance(source, str | os.PathLike) else None
-
         parties = {
-            name: party.stored() | {"data": locate(party.datasets.get(self.dataset))}
+            name: party.stored() | {"data": _locate(party.datasets.get(self.dataset))}
             for name, party in self.parties.items()
         }
         rest = self.model_dump(mode="json", exclude={"labels", "party", "parties", "out"})
-        return rest | {"labels": locate(self.labels), "parties": parties}
+        return rest | {"labels": _locate(self.labels), "parties": parties}
 
 
 def as_party_keys(party: Any) -> dict[str, Any]:
     """Return the keys that were given for a party: as a `Party`, a table of keys, or bare data."""
     keys = _given(party)
     return keys if isinstance(keys, dict) else {"data": party}
+
+
+def _locate(source: Any) -> str | None:
+    is_path = isinstance(source, str | os.PathLike)
+    return str(Path(source).expanduser().resolve()) if is_path else None
 
 
 def _given(values: Any) -> Any:

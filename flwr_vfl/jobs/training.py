@@ -9,6 +9,7 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from flwr_vfl import storage
+from flwr_vfl.clients.model import Record
 from flwr_vfl.data.ids import explain_mismatch
 from flwr_vfl.data.labels import read_labels
 from flwr_vfl.errors import InputError, PartyError
@@ -70,6 +71,7 @@ def run_job(job: Job, grid: Grid | None = None) -> dict[str, Any]:
             raise
     metrics = strategy.metrics
     metrics["notes"] = [*notes, *_near_misses(job, metrics), *metrics["notes"]]
+    metrics["notes"] += [note for name in job.names if (note := job.leak_note(name))]
     storage.save_json(job.out / "job.json", "job", job.description())
     storage.save_json(job.out / "metrics.json", "metrics", metrics)
     return metrics
@@ -92,19 +94,35 @@ def _output_folder(job: Job) -> Iterator[None]:
         raise InputError(f"{out} already holds a model. Choose another folder, or remove this one.")
     if (out / "job.json").exists():
         raise InputError(f"{out} has a job.json, which would be replaced. Choose another folder.")
+    if (checkpoint := folder / "checkpoint.safetensors").exists():
+        _check_parties_unchanged(job, storage.load(checkpoint, "checkpoint")[0]["model"])
     new = [
         path for path in (out / "server", out / "parties", out, *out.parents) if not path.exists()
     ]
     try:
         yield
     except BaseException:
-        if not (folder / "checkpoint.safetensors").exists():
+        if not checkpoint.exists():
             for path in new:
                 if path.parent == out:
                     shutil.rmtree(path, ignore_errors=True)
                 elif path.is_dir() and not any(path.iterdir()):
                     path.rmdir()
         raise
+
+
+def _check_parties_unchanged(job: Job, model: str) -> None:
+    """Refuse to resume if a party would go on under its old settings in place of the job's."""
+    for name, party in job.parties.items():
+        folder = party_store(job.out, name).model_folder(model)
+        if not (folder / "model.safetensors").exists():
+            continue
+        kept = party.for_model(Record.load(folder)[0].settings).stored()
+        if changed := [key for key, value in party.stored().items() if kept[key] != value]:
+            raise InputError(
+                f"{job.out} holds an unfinished training in which the party '{name}' has other "
+                f"settings ({', '.join(changed)}). Restore them, or choose another folder."
+            )
 
 
 def _explain(job: Job, name: str) -> tuple[str, str | None]:

@@ -14,7 +14,7 @@ from flwr_vfl.data.labels import Target
 from flwr_vfl.devices import choose_device
 from flwr_vfl.errors import InputError
 from flwr_vfl.models.heads import mlp_head
-from flwr_vfl.models.passes import output_width
+from flwr_vfl.models.passes import check_trainable, output_width
 from flwr_vfl.models.task import Task
 from flwr_vfl.strategies.defenses import build_hooks
 from flwr_vfl.strategies.hooks import Blocks, HookContext, Phase, join
@@ -38,6 +38,7 @@ def tensor_like(settings: StrategySettings) -> Tensor:
 
 def build_head(settings: StrategySettings, inputs: int, task: Task, like: Tensor) -> nn.Module:
     """Return the unfitted head that the settings name, after checking that it fits."""
+    settings.check_threshold(task.kind)
     head = settings.head.build(nn.Module, inputs, task.outputs, built_in={"mlp": mlp_head}).to(like)
     outputs = output_width(head, like.new_zeros(2, inputs), "head")
     if outputs != task.outputs:
@@ -45,6 +46,7 @@ def build_head(settings: StrategySettings, inputs: int, task: Task, like: Tensor
             f"The head gives {outputs} numbers per row, and this task needs {task.outputs}: one "
             "per class (two for a binary task), or one per regression target."
         )
+    check_trainable(head, "head")
     return head
 
 
@@ -150,6 +152,12 @@ class ServerModel:
         """Read a model. `overrides` replace stored settings, such as objects passed from Python."""
         manifest = Manifest.load(folder)
         settings = StrategySettings.parse(manifest.settings | dict(overrides or {}), str(folder))
+        # Saved state goes by a hook's place in the list, and the defence's hooks come after these.
+        if len(settings.hooks) != (trained := len(manifest.settings["hooks"])):
+            raise InputError(
+                f"The model in {folder} was trained with {trained} hook(s). Pass the same hooks, "
+                "in the same order."
+            )
         fields, tensors = storage.load(folder / "model.safetensors", "model")
         if fields["model"] != manifest.model:
             raise InputError(f"The files in {folder} are from different models. Restore them.")

@@ -85,6 +85,11 @@ class StrategySettings(LabelOptions, Connection):
             raise ValueError("validation_share and test_share must add up to less than 1")
         return self
 
+    def check_threshold(self, kind: str) -> None:
+        """Refuse a threshold that a task of this kind would ignore."""
+        if self.threshold != 0.5 and kind != "binary":
+            raise InputError(f"'threshold' is for binary tasks, and this one is {kind}. Remove it.")
+
     def stored(self) -> dict[str, Any]:
         """Return these settings as JSON."""
         return self.model_dump(mode="json", include=set(StrategySettings.model_fields))
