@@ -1,0 +1,18 @@
+import torch
+from torch import nn
+
+from flwr_vfl.models.heads import fit_head
+from flwr_vfl.models.task import Task
+
+
+def slope_after_fitting(validation_targets):
+    head, rows = nn.Linear(1, 1, bias=False), torch.ones(8, 1)
+    nn.init.zeros_(head.weight)
+    validation = rows[: len(validation_targets)], validation_targets
+    fit_head(head, Task("regression", 1), (rows, rows), validation, torch.Generator())
+    return head.weight.item()
+
+
+def test_a_head_is_left_where_it_was_best_on_the_validation_rows():
+    assert abs(slope_after_fitting(torch.full((8, 1), 0.1)) - 0.1) < 0.02
+    assert slope_after_fitting(torch.zeros(0, 1)) > 0.2

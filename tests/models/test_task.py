@@ -1,0 +1,33 @@
+import pytest
+import torch
+
+from flwr_vfl.models.task import Task
+
+CHANCES = torch.tensor([0.1, 0.3, 0.4, 0.8])
+SCORES = torch.stack([1 - CHANCES, CHANCES], dim=1).log()
+
+
+def test_the_threshold_moves_decisions_and_not_the_auc():
+    targets = torch.tensor([0, 1, 0, 1])
+    assert Task("binary", 2).decide(SCORES).tolist() == [0, 0, 0, 1]
+    assert Task("binary", 2, 0.35).measure(SCORES, targets) == {"accuracy": 0.5, "auc": 0.75}
+
+
+def test_a_score_that_the_rows_do_not_define_is_left_out():
+    assert Task("binary", 2).measure(SCORES, torch.zeros(4, dtype=torch.long)) == {"accuracy": 0.75}
+    assert Task("regression", 1).measure(torch.ones(1, 1), torch.ones(1, 1)) == {}
+
+
+def test_r2_is_the_mean_over_the_targets():
+    targets = torch.tensor([[1.0, 1], [-1, -1]])
+    assert Task("regression", 2).measure(targets * torch.tensor([1, 0]), targets) == {"r2": 0.5}
+
+
+def test_many_classes_stop_on_the_brier_score():
+    risk = Task("multiclass", 4).risk(torch.zeros(1, 4), torch.tensor([2]))
+    assert risk == pytest.approx(0.75**2 + 3 * 0.25**2)
+
+
+def test_the_baseline_is_the_smoothed_share_of_each_class():
+    shares = Task("multiclass", 3).baseline(torch.tensor([0, 0, 1])).exp()
+    assert shares.tolist() == pytest.approx([3 / 6, 2 / 6, 1 / 6])
