@@ -17,6 +17,7 @@ from flwr_vfl.models.passes import (
 from flwr_vfl.models.task import Task
 from flwr_vfl.randomness import seeded
 
+_BINARY_DROPOUT = 0.3
 _STEPS_BETWEEN_CHECKS = 25
 _MAX_STEPS_BETWEEN_CHECKS = 150
 
@@ -40,11 +41,13 @@ def fit_head(
     optimizer = build_optimizer(head, "adam", 3e-3)
     best_loss, best_state = torch.inf, None
     size = batch_size_for(len(features))
+    # Two classes need one direction of each embedding. A head would memorise the others.
+    dropout = _BINARY_DROPOUT if task.kind == "binary" else 0.0
     with seeded(draw_seed(generator), features.device):
         for check in range(checks):
             set_learning_rate(optimizer, 1 - check / checks)
             batches = draw_batches(len(features), size, generator, at_least=_STEPS_BETWEEN_CHECKS)
-            step_head(head, optimizer, task, train, batches[:_MAX_STEPS_BETWEEN_CHECKS])
+            step_head(head, optimizer, task, train, batches[:_MAX_STEPS_BETWEEN_CHECKS], dropout)
             if len(validation[0]):
                 loss = task.risk(forward_frozen(head, validation[0]), validation[1])
                 if loss < best_loss:
@@ -60,12 +63,20 @@ def step_head(
     task: Task,
     train: tuple[Tensor, Tensor],
     batches: list[Tensor],
+    dropout: float = 0.0,
 ) -> None:
-    """Take one optimiser step per batch of ``(features, targets)``."""
+    """Take one optimiser step per batch of ``(features, targets)``.
+
+    `dropout` is the share of the features to replace by their mean.
+    """
     features, targets = train
+    centre = features.mean(0)
     for batch in batches:
+        inputs = features[batch]
+        if dropout:
+            inputs = centre + nn.functional.dropout(inputs - centre, dropout)
         optimizer.zero_grad()
-        task.losses(forward_training(head, features[batch]), targets[batch]).mean().backward()
+        task.losses(forward_training(head, inputs), targets[batch]).mean().backward()
         optimizer.step()
 
 
