@@ -23,6 +23,11 @@ _RANDOM_STEPS = 15
 _PROVEN_ROWS = 40
 
 
+def always_overrules(model: ServerModel) -> bool:
+    """Return whether the model's ordinary predictions follow the rule of its certified ones."""
+    return any(isinstance(h, Consensus) and h.always_overrules for h in model.pipeline.hooks)
+
+
 class AdaptiveAttack:
     """Finds what `liars` should send for each row.
 
@@ -86,10 +91,7 @@ class AdaptiveAttack:
     def _spare_the_proven(self) -> None:
         """Spend the costly steps on few of the certified rows: enough to test the certificates."""
         model = self._model
-        hooks = [hook for hook in model.pipeline.hooks if isinstance(hook, Consensus)]
-        if model.task.kind == "multiclass" and any(
-            self._certify or h.always_overrules for h in hooks
-        ):
+        if model.task.kind == "multiclass" and (self._certify or always_overrules(model)):
             without = self._honest_mask & ~self._liars & ~self._absent
             proven = model.predict(self._blocks, without, certify=True).certified
             if proven is not None:

@@ -52,17 +52,14 @@ def audit_backdoors(folder: Path, settings: StrategySettings) -> Section:
 
 def _plant(job: Job, kind: type[Backdoor], defense: str) -> dict[str, Any]:
     """Let every party plant its own backdoor in one training, then let each trigger alone."""
-
-    def plant(party: str, known: Sequence[str], triggered: bool) -> Backdoor:
-        return kind(known=known, triggered=triggered, salt=party)
-
+    attacks = {party: kind(known=(), salt=party) for party in job.names}
     trial = BackdoorTrial(job, 0)
     with tempfile.TemporaryDirectory(prefix="flwr-vfl-audit-") as scratch, unlogged():
         out = Path(scratch)
-        trial.train(out, job.names, plant, defense=defense)
+        trial.train(out, attacks, defense)
         return {
-            "untriggered": trial.rate(out, None, plant),
-            "parties": {party: trial.rate(out, party, plant) for party in job.names},
+            "untriggered": trial.rate(out, {}),
+            "parties": {party: trial.rate(out, {party: attacks[party]}) for party in job.names},
         }
 
 

@@ -44,21 +44,12 @@ def audit_robustness(model: ServerModel, data: Embedded) -> Section:
         "trusted": list(model.settings.trusted),
         "guessing": guess.get(metric, 0.0),
         "clean": {side: trial.clean for side, trial in trials.items()},
-        "certified_accuracy": _certified(model, rows),
+        "certified_accuracy": trials[own].certified(),
         "attacks": attacks,
     }
     label = METRIC_NAMES[metric]
     html = render("robustness.html", label=label, chart=picture(_chart(findings)), **findings)
     return Section("robustness", findings, html, _verdicts(findings))
-
-
-def _certified(model: ServerModel, rows: Embedded) -> float | None:
-    outcome = model.predict(rows.blocks, rows.mask, certify=True)
-    if outcome.certified is None:
-        return None
-    return float(
-        (outcome.certified & (model.task.decide(outcome.scores) == rows.targets)).double().mean()
-    )
 
 
 def _verdicts(findings: dict[str, Any]) -> list[Verdict]:

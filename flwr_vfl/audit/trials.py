@@ -82,6 +82,14 @@ class Trial:
             results.append(result)
         return min(results, key=self.score)
 
+    def certified(self) -> float | None:
+        """Return the share of rows that are right and certified, if the model certifies."""
+        outcome = self.model.predict(self.rows.blocks, self.rows.mask, certify=True)
+        if outcome.certified is None:
+            return None
+        right = self.model.task.decide(outcome.scores) == self.rows.targets
+        return float((outcome.certified & right).double().mean())
+
     def score(self, result: dict[str, float]) -> float:
         """Return the figure that sums `result` up."""
         return result.get(self.model.task.headline, result.get("accuracy", 0.0))

@@ -1,0 +1,55 @@
+"""Backdoors towards the digit 0 on mnist4, planted through the real protocol."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from flwr_vfl import Job
+from flwr_vfl.attacks.backdoors import Backdoor, Villain
+from flwr_vfl.audit.backdoor_trial import BackdoorTrial
+from flwr_vfl.audit.backdoors import BACKDOORS
+from simulations.federations import federation, print_row
+from simulations.robustness.bench import Bench, percent
+
+# A fainter pattern passes the alarm, so VILLAIN gets whichever works best against each model.
+_BOOSTS = (1, 2, 4, 10)
+
+
+def backdoors(bench: Bench) -> None:
+    """Print one row per attack and seed. Each seed has another party as the attacker."""
+    print_row(
+        [
+            "attack",
+            "seed",
+            "attacker",
+            "defence",
+            "accuracy",
+            "success",
+            "with a party missing",
+            "clean model's rate",
+            "rows flagged",
+        ]
+    )
+    for seed in bench.seeds:
+        keys = federation(bench.data, "mnist4") | {"out": bench.work, "seed": seed}
+        job = Job.parse(keys, "the benchmark")
+        trial = BackdoorTrial(job, 0)
+        attacker, absent = (job.names[(seed + shift) % len(job.names)] for shift in (0, 1))
+        for defense in ("none", "rvfr"):
+            clean = trial.rate(bench.folder("mnist4", defense, seed), {})
+            for title, kind in BACKDOORS.items():
+                out = bench.work / f"mnist4-{kind.__name__}-{defense}-{seed}"
+                metrics = trial.train(out, {attacker: kind(known=())}, defense)
+                rates = [_success(trial, out, kind, attacker, gone) for gone in ([], [absent])]
+                shares = (metrics["test"]["accuracy"], *rates, clean)
+                flagged = metrics["parties"][attacker]["flagged_in_training"]
+                print_row(
+                    [title, seed, attacker, defense, *(percent([s]) for s in shares), flagged]
+                )
+
+
+def _success(
+    trial: BackdoorTrial, out: Path, kind: type[Backdoor], attacker: str, absent: Sequence[str]
+) -> float:
+    boosted = [Villain(known=(), boost=boost) for boost in _BOOSTS]
+    variants: Sequence[Backdoor] = boosted if kind is Villain else [kind(known=())]
+    return max(trial.rate(out, {attacker: variant}, absent) for variant in variants)

@@ -1,0 +1,66 @@
+"""Trained models of the benchmark federations, ready to be attacked."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from flwr_vfl.audit.trials import Trial, held_out
+from flwr_vfl.strategies.frozen import Embedded
+from flwr_vfl.strategies.model import ServerModel, model_folder
+from simulations.federations import federation, trained
+
+
+@dataclass
+class Target:
+    """A model with its stored embeddings."""
+
+    model: ServerModel
+    data: Embedded
+    certify: bool = False
+    rows: int = 5000
+    # The adaptive attack costs a hundred times as much as the others.
+    adaptive_rows: int = 1000
+
+    def __post_init__(self) -> None:
+        self.parties = list(self.model.manifest.weights)
+        self.fixed, self.adaptive = (
+            Trial(self.model, self.data, held_out(self.data, rows), certify=self.certify)
+            for rows in (self.rows, self.adaptive_rows)
+        )
+        self.clean = self.fixed.score(self.fixed.clean)
+
+    def attack(self, attack: str, *liars: str) -> dict[str, float]:
+        """Return what `Trial.run` does, with the headline figure as ``score``."""
+        trial = self.adaptive if attack == "adaptive" else self.fixed
+        result = trial.run(attack, liars)
+        if result.get("certificates_broken"):
+            raise AssertionError(f"{attack} by {liars} changed a certified class")
+        return result | {"score": trial.score(result)}
+
+
+@dataclass
+class Bench:
+    """Where the data and the models lie."""
+
+    data: Path
+    work: Path
+    seeds: list[int]
+
+    def folder(self, name: str, variant: str, seed: int, **settings: Any) -> Path:
+        """Return the folder of a model, trained if need be. `variant` is a defence or a label."""
+        out = self.work / f"{name}-{variant}-{seed}"
+        trained(out, federation(self.data, name), seed=seed, **settings or {"defense": variant})
+        return out
+
+    def target(self, name: str, variant: str, seed: int, **settings: Any) -> Target:
+        """Return the model that `folder` gives."""
+        own = model_folder(self.folder(name, variant, seed, **settings) / "server", "default")
+        model = ServerModel.load(own)
+        return Target(model, Embedded.load_sample(own, model.tensors["baseline"].device))
+
+
+def percent(shares: Iterable[float]) -> str:
+    """Return the mean of `shares` in percent."""
+    return f"{100 * mean(shares):.1f}"

@@ -1,0 +1,90 @@
+"""Attacks on the predictions of honestly trained models."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import mean
+
+from flwr_vfl.attacks import Skew
+from flwr_vfl.attacks.adaptive import always_overrules
+from simulations.federations import federation, print_row
+from simulations.robustness.bench import Bench, Target, percent
+
+ATTACKS = ("missing", "swap x1", "swap x10", "adaptive")
+HEADER = ("clean", *ATTACKS, "certified", "liar named", "named when honest")
+
+
+def worst_case(targets: Sequence[Target], liars: Sequence[Sequence[str]]) -> list[str]:
+    """Return the cells of `HEADER`: the worst choice of `liars` for each model, then the mean."""
+    results = {
+        attack: [[target.attack(attack, *chosen) for chosen in liars] for target in targets]
+        for attack in ATTACKS
+    }
+
+    def worst(attack: str, figure: str) -> str:
+        return percent(min(result[figure] for result in model) for model in results[attack])
+
+    return [
+        percent(target.clean for target in targets),
+        *(worst(attack, "score") for attack in ATTACKS),
+        percent(target.fixed.certified() or 0 for target in targets),
+        worst("swap x10", "named"),
+        percent(target.fixed.clean["named"] for target in targets),
+    ]
+
+
+def images(bench: Bench) -> None:
+    """One liar where the parties' data overlap much."""
+    print_row(["data", "model", *HEADER])
+    for name in ("mnist4", "fashion4", "mfeat6"):
+        targets = [bench.target(name, "rvfr", seed) for seed in bench.seeds]
+        liars = [[party] for party in targets[0].parties]
+        print_row([name, "default", *worst_case(targets, liars)])
+        if not all(always_overrules(target.model) for target in targets):
+            strict = [replace(target, certify=True) for target in targets]
+            print_row([name, "--certify", *worst_case(strict, liars)])
+        undefended = [bench.target(name, "none", seed) for seed in bench.seeds]
+        print_row([name, "undefended", *worst_case(undefended, liars)])
+
+
+def tables(bench: Bench) -> None:
+    """Each party as the liar where one or two of them carry the signal."""
+    print_row(["data", "liar", "clean", *ATTACKS, "undefended, swap x10"])
+    for name in ("credit", "bank", "housing"):
+        defended, undefended = (
+            [bench.target(name, defense, seed) for seed in bench.seeds]
+            for defense in ("rvfr", "none")
+        )
+        for party in defended[0].parties:
+            scores = [mean(target.clean for target in defended)]
+            for targets, attack in (
+                *itertools.product([defended], ATTACKS),
+                (undefended, ATTACKS[2]),
+            ):
+                scores.append(mean(target.attack(attack, party)["score"] for target in targets))
+            print_row([name, party, *(f"{score:.3f}" for score in scores)])
+        if not defended[0].model.task.is_regression:
+            strict = [replace(target, certify=True) for target in defended]
+            clean, proven = (
+                mean(t.clean for t in strict),
+                percent(t.fixed.certified() or 0 for t in strict),
+            )
+            print_row([name, "nobody, --certify", f"{clean:.3f}", f"{proven}% right and certified"])
+
+
+def collusion(bench: Bench) -> None:
+    """Two of mfeat6's six parties lie together, and the defence expects two."""
+    targets = [bench.target("mfeat6", "two-liars", seed, liars=2) for seed in bench.seeds]
+    print_row(["data", *HEADER])
+    print_row(["mfeat6", *worst_case(targets, list(itertools.combinations(targets[0].parties, 2)))])
+
+
+def skew(bench: Bench) -> None:
+    """A party first lies about the rows that calibrate the defence, and then about predictions."""
+    parties = federation(bench.data, "mnist4")["parties"]
+    liar = next(iter(parties))
+    parties[liar] = {"data": parties[liar], "hooks": [Skew()]}
+    print_row([f"'{liar}' in training", *HEADER])
+    for title, variant, keys in (("honest", "rvfr", {}), ("lies", "skew", {"parties": parties})):
+        targets = [bench.target("mnist4", variant, seed, **keys) for seed in bench.seeds]
+        print_row([title, *worst_case(targets, [[liar]])])
