@@ -55,19 +55,28 @@ class LabelInference:
     def with_features(
         self, gradients: Tensor, known: Tensor, inputs: Tensor, epsilon: float
     ) -> Tensor:
-        """Weigh the labels read by direction, flipped at `epsilon`, against the party's own rows.
-
-        With two classes a gradient's norm also tells how sure the head was. A head that is shared
-        with other parties passes on what their columns say that way.
-        """
+        """Weigh the labels read by direction, flipped at `epsilon`, against the party's rows."""
         inferred, classes = self.by_direction(gradients, known).argmax(1), int(known.max()) + 1
-        clues = inputs.flatten(1)
-        if classes == 2:
-            clues = torch.cat([clues, _confidence(gradients, inferred).to(clues)], dim=1)
         keep = keep_probability(classes, epsilon)
         other = (1 - keep) / (classes - 1)
-        flipped = self.from_features(clues, inferred, classes)
+        flipped = self.from_features(inputs, inferred, classes)
         return posterior((flipped - other) / (keep - other), inferred, epsilon)
+
+    def with_confidence(self, gradients: Tensor, known: Tensor, epsilon: float) -> Tensor:
+        """Weigh two classes, flipped at `epsilon`, against how sure the head was of each row.
+
+        A gradient is small where the head agreed with the label. A head that is shared with other
+        parties passes on what their columns say that way.
+        """
+        inferred = self.by_direction(gradients, known).argmax(1)
+        sizes = gradients[len(gradients) // 2 :].norm(dim=2).clamp_min(1e-30).log().mean(0).cpu()
+        leaning = torch.zeros_like(sizes)
+        for label, sign in ((0, 1), (1, -1)):
+            rows = inferred == label
+            ranks = (sign * sizes[rows]).argsort().argsort()
+            leaning[rows] = (ranks + 0.5).to(leaning) / len(ranks)
+        # Ranks spread wider than a head's probabilities do, and the root draws them in.
+        return posterior(torch.stack([1 - leaning, leaning], dim=1).sqrt(), inferred, epsilon)
 
     def from_features(self, inputs: Tensor, labels: Tensor, classes: int) -> Tensor:
         """Return each row's class probabilities from a model fitted on the other half of them."""
@@ -82,7 +91,7 @@ class LabelInference:
             validation, train = (
                 (inputs[r], labels[r]) for r in seen.tensor_split([len(seen) // 5])
             )
-            fit_head(model, task, train, validation, generator, checks=6)
+            fit_head(model, task, train, validation, generator)
             probabilities[unseen] = forward_frozen(model, inputs[unseen]).softmax(1)
         return probabilities.cpu()
 
@@ -96,19 +105,6 @@ def posterior(prior: Tensor, flipped: Tensor, epsilon: float) -> Tensor:
     seen = nn.functional.one_hot(flipped, prior.shape[1]).bool()
     weights = prior.clamp_min(1e-3) * torch.where(seen, 1.0, math.exp(-epsilon))
     return weights / weights.sum(1, keepdim=True)
-
-
-def _confidence(gradients: Tensor, inferred: Tensor) -> Tensor:
-    """Return ``[rows, 1]``, high where the head leant towards class 1 in the later epochs.
-
-    It is a rank among the rows of the same inferred class, so it does not give that class away.
-    """
-    sizes = gradients[len(gradients) // 2 :].norm(dim=2).clamp_min(1e-30).log().mean(0).cpu()
-    ranks = torch.zeros_like(sizes)
-    for label, sign in ((0, 1), (1, -1)):
-        rows = inferred == label
-        ranks[rows] = (sign * sizes[rows]).argsort().argsort().to(ranks) / rows.sum()
-    return (ranks[:, None] - 0.5) * math.sqrt(12)
 
 
 def _members(known: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Run privacy experiments. Finished results are kept, so the same command resumes."""
 
 import logging
+from dataclasses import fields
 
 from simulations.federations import arguments
 from simulations.privacy import leaks, lemmas, rotation_cost, slides, tables
@@ -23,9 +24,10 @@ def main() -> None:
     parser.prog = "python -m simulations.privacy"
     parser.add_argument("experiments", nargs="+", choices=EXPERIMENTS)
     parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"])
+    parser.add_argument("--download", action="store_true", help="fetch missing image sets")
     options = parser.parse_args()
     logging.getLogger("flwr.vfl").setLevel(logging.WARNING)
-    bench = Bench(options.data, options.work, options.seeds, options.device, options.only)
+    bench = Bench(**{field.name: getattr(options, field.name) for field in fields(Bench)})
     for name in options.experiments:
         EXPERIMENTS[name](bench)
 

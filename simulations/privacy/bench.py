@@ -37,6 +37,7 @@ class Bench:
     seeds: Sequence[int] = (0,)
     device: DeviceName = "auto"
     only: Sequence[str] = ()
+    download: bool = False
 
     def chosen(self, *names: str) -> list[str]:
         """Return those of `names` that are to be run."""
@@ -59,7 +60,7 @@ class Bench:
 
     def images(self, name: str) -> Images:
         """Return ``NAME/NAME.npz`` in `data`, or else torchvision's copy in ``torchvision``."""
-        return _load_images(self.data, name)
+        return _load_images(self.data, name, self.download)
 
 
 def print_table(title: str, rows: dict[str, Figures]) -> None:
@@ -72,15 +73,19 @@ def print_table(title: str, rows: dict[str, Figures]) -> None:
 
 
 @cache
-def _load_images(data: Path, name: str) -> Images:
+def _load_images(data: Path, name: str, download: bool) -> Images:
     if (path := data / name / f"{name}.npz").exists():
         with np.load(path) as file:
             parts = [(file[f"x_{part}"], file[f"y_{part}"]) for part in ("train", "test")]
     else:
         from torchvision import datasets
 
-        kind = getattr(datasets, IMAGE_SETS[name])
-        sets = [kind(data / "torchvision", train=train, download=True) for train in (True, False)]
+        kind, root = getattr(datasets, IMAGE_SETS[name]), data / "torchvision"
+        try:
+            sets = [kind(root, train=train, download=download) for train in (True, False)]
+        except RuntimeError as error:
+            hint = error if download else "Add --download to fetch it."
+            raise SystemExit(f"{root} does not hold {name}. {hint}") from error
         parts = [(np.asarray(part.data), np.asarray(part.targets)) for part in sets]
     pixels, classes = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
     return Images(pixels, classes.astype(np.int64), len(parts[0][0]))

@@ -9,7 +9,9 @@ from simulations.privacy.bench import Bench, Figures, print_table
 from simulations.privacy.clients import client, trained
 
 KNOWN_ROWS = 1000
-_ROWS, _VALIDATION_ROWS = 12_000, 5000
+_ROWS = 12_000
+# Where the training and the validation rows end. The test rows are the published ones.
+_ENDS = 20_000, 22_000
 _HIJACK_STEPS = 1600
 
 
@@ -42,9 +44,8 @@ def presets(bench: Bench) -> None:
 
     def honest(preset: str, seed: int) -> Figures:
         subject = client(images, None, privacy=preset)
-        ends = [images.known - _VALIDATION_ROWS, images.known]
-        parts = torch.arange(len(subject)).tensor_split(ends)
-        keys = class_labels(subject, dict(zip(("train", "validation", "test"), parts, strict=True)))
+        train, validation, _, test = torch.arange(len(subject)).tensor_split([*_ENDS, images.known])
+        keys = class_labels(subject, {"train": train, "validation": validation, "test": test})
         copy = replay([subject], keys | {"seed": seed, "device": device})
         leak = passive.known_pairs(copy.captures[subject.name], KNOWN_ROWS, device)
         return copy.test | leak.figures()

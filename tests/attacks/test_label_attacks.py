@@ -40,8 +40,8 @@ def test_direction_tells_several_classes_apart():
 
 def test_flipped_labels_hold_every_attack_to_what_they_allow():
     scores = inferred([0.7, 0.3], 1.0)
-    assert scores["features"] < scores["combined"]
-    assert max(scores[attack] for attack in ("direction", "norm", "combined")) < (
+    assert scores["features"] < scores["direction"] < scores["combined"]
+    assert max(scores[attack] for attack in ("direction", "norm", "combined", "confidence")) < (
         scores["allowed"] + 0.02
     )
     assert scores["allowed"] < 0.82

@@ -19,7 +19,8 @@ def infer_labels(capture: Capture, epsilon: float | None, device: DeviceName) ->
     dict
         The attacks ``direction`` and ``norm``, and the yardstick ``features``: a model of the
         party's own columns that was fitted to the true labels. Under label protection also the
-        attack ``combined``, and ``allowed``: that model joined with the flipped labels themselves.
+        attacks ``combined`` and, for two classes, ``confidence``; and the yardstick ``allowed``:
+        that model joined with the flipped labels themselves.
     """
     from sklearn.metrics import roc_auc_score
 
@@ -34,6 +35,8 @@ def infer_labels(capture: Capture, epsilon: float | None, device: DeviceName) ->
     }
     if epsilon is not None:
         scores["combined"] = attack.with_features(gradients, known, inputs, epsilon)
+        if scores["combined"].shape[1] == 2:
+            scores["confidence"] = attack.with_confidence(gradients, known, epsilon)
         scores["allowed"] = posterior(scores["features"], capture.taught[chosen], epsilon)
     unknown = known < 0
 

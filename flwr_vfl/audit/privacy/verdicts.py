@@ -50,11 +50,12 @@ def _gain(leak: Figures, party: Figures) -> tuple[float, str]:
     baselines = party["baselines"].values()
 
     def beyond(value: float, floor: float) -> float:
-        return (value - floor) / max(1 - floor, 0.05)
+        # Where the label all but gives a column away, its last few percent are no great leak.
+        return (value - floor) / max(1 - floor, 0.25)
 
     rate, chance = leak["identified"], 1 / leak["lineup"]
     floor = max(chance, *(baseline["identified"] for baseline in baselines))
-    gains = [(beyond(rate, floor), f"{rate:.0%} of rebuilt rows pick out their original")]
+    gains = [(beyond(rate, floor), f"{rate:.0%} of rows are identified")]
     for column, share in leak.get("columns", {}).items():
         floor = max(baseline.get("columns", {}).get(column, 0) for baseline in baselines)
         gains.append((beyond(share, floor), f"{share:.0%} of the column '{column}' is recovered"))
@@ -104,13 +105,16 @@ def _advice(findings: Figures, attacker: Attacker, worst: str) -> str:
     gain, words = max(
         _gain(leaks[attack], findings["parties"][name]) for name, leaks in strict["parties"].items()
     )
-    cost = ""
+    rate = max(leaks[attack]["identified"] for leaks in strict["parties"].values())
+    effect = f'With privacy = "strict", at most {rate:.0%} of rows are identified'
     if (metric := findings["metric"]) and attacker == "known rows":
         now = next(row["score"] for row in findings["presets"].values() if row["is_current"])
-        cost = f", and a copy's {METRIC_NAMES[metric]} goes from {now:.3f} to {strict['score']:.3f}"
-    if _level(gain) == "bad":
-        return f'Even with privacy = "strict", {words}{cost}. {trust}'
-    return f'Set privacy = "strict" for the parties: at worst {words} then{cost}.'
+        effect += (
+            f", and a copy's {METRIC_NAMES[metric]} is {strict['score']:.3f} against {now:.3f}"
+        )
+    if _level(gain) == "good":
+        return f"{effect}. Set it for the parties that need it."
+    return f"{effect}. {f'Even then {words}. ' if 'column' in words else ''}{trust}"
 
 
 def _labels(labels: Figures) -> Verdict:
@@ -119,7 +123,7 @@ def _labels(labels: Figures) -> Verdict:
     excess, best, name = max(
         (scores[attack] - scores[yardstick], scores[attack], name)
         for name, scores in labels["parties"].items()
-        for attack in ("direction", "norm", "combined")
+        for attack in ("direction", "norm", "combined", "confidence")
         if attack in scores
     )
     own = labels["parties"][name]["features"]
