@@ -20,14 +20,14 @@ BACKDOORS: dict[str, type[Backdoor]] = {
     "BadVFL": BadVfl,
     "VILLAIN": Villain,
 }
-_ROWS, _ROUNDS = 4000, 5
+_ROUNDS = 5
 # The share of the otherwise right rows that a trigger may turn.
 _HOLDS, _BENDS = 0.1, 0.3
 
 
 def audit_backdoors(folder: Path, settings: StrategySettings) -> Section:
     """Return each backdoor's success for each party of the local job in `folder`."""
-    case = job_case(folder, settings.device, _ROWS)
+    case = job_case(folder, settings.device)
     classes = Target.from_state(
         Manifest.load(model_folder(folder / "server", settings.model)).target
     ).classes

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from flwr_vfl.recovery.blocks import block_norms, expand_mask
 
 BOUND = 8.0
+ENOUGH_FOR_A_STRATUM = 20
 _MOST_ROWS = 50_000
 
 
@@ -63,6 +64,11 @@ class BlockScaler(nn.Module):
     def within_radius(self, embeddings: Tensor) -> Tensor:
         """Return ``[n, M]``, true for the blocks that need no shortening."""
         return block_norms(embeddings - self.centre, self.widths) <= self.radius
+
+
+def is_rare(counts: Tensor) -> Tensor:
+    """Return which strata are small beside the largest, and have too few rows to calibrate on."""
+    return (counts < ENOUGH_FOR_A_STRATUM) & (5 * counts < counts.max())
 
 
 def largest_quantile(values: Tensor, strata: Tensor, level: float) -> Tensor:

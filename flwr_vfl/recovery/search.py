@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from flwr_vfl.recovery.blocks import block_norms, expand_mask
 from flwr_vfl.recovery.masked import MaskedAutoencoder
-from flwr_vfl.recovery.scaling import largest_quantile, quantile
+from flwr_vfl.recovery.scaling import ENOUGH_FOR_A_STRATUM, is_rare, largest_quantile, quantile
 
 _MOST_ROWS = 30_000
 _MOST_SETS = 32
 _MOST_PASSES = 8
 _CHUNK = 8192
 _STACKED_ROWS = 256
-_ENOUGH_FOR_A_STRATUM = 20
+_UNSEEN_MARGIN = 2.0
 
 
 class SearchPurifier(nn.Module):
@@ -172,8 +172,12 @@ class SearchPurifier(nn.Module):
         self, scores: Tensor, mask: Tensor, strata: Tensor, held_out: int, false_alarms: float
     ) -> None:
         fresh = torch.arange(len(scores), device=scores.device) < held_out
-        # A stratum with too few held-out rows is judged on its training rows as well.
-        few = torch.bincount(strata[fresh], minlength=int(strata.max()) + 1) < _ENOUGH_FOR_A_STRATUM
+        # A stratum with too few held-out rows is judged on its training rows as well. A rare
+        # one's were memorised, and new ones will fit worse.
+        counts = torch.bincount(strata[fresh], minlength=int(strata.max()) + 1)
+        few = counts < ENOUGH_FOR_A_STRATUM
+        memorised = (~fresh & is_rare(counts)[strata])[:, None]
+        scores = torch.where(memorised, _UNSEEN_MARGIN * scores, scores)
         for party in self.candidates:
             own, judged = mask[:, party] & fresh, mask[:, party] & (fresh | few[strata])
             if own.any():

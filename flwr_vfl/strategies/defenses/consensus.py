@@ -12,7 +12,7 @@ from flwr_vfl.models.task import Task
 from flwr_vfl.randomness import derive_generator, seeded
 from flwr_vfl.recovery.blocks import expand_mask
 from flwr_vfl.recovery.consensus import ABSTAIN, Panels
-from flwr_vfl.recovery.scaling import quantile
+from flwr_vfl.recovery.scaling import ENOUGH_FOR_A_STRATUM, is_rare, quantile
 from flwr_vfl.strategies.defenses.fitted import FittedHook
 from flwr_vfl.strategies.hooks import Blocks, HookContext, join
 
@@ -156,13 +156,17 @@ class Consensus(FittedHook):
         targets = context.targets
         assert targets is not None
         # Classes weigh the same, or agreeing on the common class would always look harmless.
-        weights = 1 / torch.bincount(targets).clamp_min(20)[targets].double()
+        counts = torch.bincount(targets, minlength=context.task.outputs)
+        weights = 1 / counts.clamp_min(ENOUGH_FOR_A_STRATUM)[targets].double()
         weights /= weights.sum()
         holds, right = verdicts != ABSTAIN, verdicts == targets[:, None]
         mistakes = weights @ (holds & ~right).double()
         cost = weights @ (holds * ((decided == targets).double()[:, None] - right.double()))
         # The accused parties cannot change `mistakes`, so they cannot talk their way out of it.
         cheap = (mistakes <= _TOLERATED_MISTAKES) | (cost <= _TOLERATED_COST)
+        price = f"would cost up to {100 * cost.max():.1f} points of balanced accuracy"
+        if context.task.kind == "binary" and is_rare(counts).any():
+            cheap, price = cheap & False, "could hide the rare class, which has too few rows to tell"
         self._own.enforced.copy_((cheap | (self.overrule == "always")) & (self.overrule != "never"))
         exempt = self.panels.accused[~self._own.enforced.cpu()].any(0)
         names = [party for party, free in zip(context.parties, exempt, strict=True) if free]
@@ -170,9 +174,8 @@ class Consensus(FittedHook):
         if names and self.overrule == "auto":
             context.notes.append(
                 f"The other parties cannot stand in for {', '.join(names)}: letting them overrule "
-                f"would cost up to {100 * cost.max():.1f} points of balanced accuracy. So a "
-                "careful lie from there can change the predicted class, unless you predict with "
-                "--certify. Any party's careful lie can move the probabilities."
+                f"{price}. So a careful lie from there can change the predicted class, unless you "
+                "predict with --certify. Any party's careful lie can move the probabilities."
             )
 
     def _confine(self, scores: Tensor, panels: Tensor, context: HookContext) -> Tensor:
