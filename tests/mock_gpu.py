@@ -48,6 +48,8 @@ class MockGpu(TorchFunctionMode):
         if name in ("to", "cpu"):
             return self._move(func, args, kwargs)
         tensors = _tensors((args, kwargs))
+        if name == "_parse_to" and any(map(_on_gpu, tensors)):
+            return (DEVICE, *func(*args, **kwargs)[1:])
         on_gpu = [_on_gpu(tensor) for tensor in tensors]
         if kwargs.get("device") is not None:
             wanted = kwargs["device"] == DEVICE

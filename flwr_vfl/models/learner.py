@@ -69,6 +69,7 @@ class Learner:
             # A new sample each round bounds the time that a round takes.
             sample = torch.randperm(len(inputs), generator=order)[:_MOST_LOCAL_ROWS]
             inputs, gradient = inputs[sample], gradient[sample]
+            embeddings = None if embeddings is None else embeddings[sample]
         size = gradient.double().square().mean().sqrt()
         if size == 0:
             return
@@ -78,7 +79,7 @@ class Learner:
         steps = (gradient / size).to(embeddings.dtype)
         if self._is_convolutional and steps.shape[1] <= _WIDEST_WHITENED:
             # Their first embeddings hardly vary, and tell few classes apart. Short steps along
-            # the plain gradient would take four times as many rounds.
+            # the plain gradient would take several times as many rounds.
             steps, spread = _whitened(steps), spread.clamp_min(_CONVOLUTION_STRIDE)
         # Once most rows are fitted, the few that are not would get steps of many deviations.
         lengths = steps.square().mean(1, keepdim=True).sqrt()
@@ -88,9 +89,10 @@ class Learner:
         with seeded(derive_seed(self.key, "dropout", version), inputs.device):
             for done, batch in enumerate(batches):
                 set_learning_rate(self.optimizer, rate * (1 - done / len(batches)))
-                chosen = inputs[batch]
+                batch = batch.to(inputs.device)
+                chosen = inputs.index_select(0, batch)
                 outputs = forward_training(self.module, chosen)
-                loss = nn.functional.mse_loss(outputs, targets[batch])
+                loss = nn.functional.mse_loss(outputs, targets.index_select(0, batch))
                 if self.penalty:
                     # The regression loss grows with the spread, and the penalty must keep pace.
                     loss = loss + spread**2 * self.penalty(chosen, outputs)

@@ -73,6 +73,7 @@ def _fetch(stored: Any, folder: Path) -> ClientApp:
     # A cluster's workers start in a folder of their own, and the job's paths may be relative.
     with contextlib.suppress(OSError):
         os.chdir(folder)
+    _quieten_flower()
     app: ClientApp = ray.get(stored)
     return app
 
@@ -84,4 +85,5 @@ def _quieten_flower() -> None:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    return "`run_simulation` function is deprecated" not in record.getMessage()
+    routine = ("`run_simulation` function is deprecated", "Manually terminating")
+    return not any(text in record.getMessage() for text in routine)
