@@ -13,6 +13,9 @@ from flwr_vfl.attacks.lies import AT_INFERENCE, chosen_rows, rows_of
 from flwr_vfl.clients.hooks import PartyContext, PartyHook
 from flwr_vfl.storage import pack_json, unpack_json
 
+# How many times longer than an honest embedding a triggered one becomes under the batch schedule.
+_REACH = 30
+
 
 @dataclass(kw_only=True)
 class Backdoor(PartyHook):
@@ -93,12 +96,18 @@ class GradientReplacement(Backdoor):
         """Return the embeddings with zeros for the poisoned rows."""
         if context.phase != "train":
             return embeddings
-        return embeddings * ~self._poisoned(context).to(embeddings.device)[:, None]
+        poisoned = self._poisoned(context).to(embeddings.device)
+        typical = embeddings.norm(dim=1).median().clamp_min(1e-12)
+        self.memory["excess"] = (embeddings[poisoned] / (_REACH * typical)).cpu()
+        return embeddings * ~poisoned[:, None]
 
     def on_gradients(self, gradients: Tensor, context: PartyContext) -> Tensor:
         """Return the gradients with the target class's in place of the poisoned rows' own."""
-        poisoned = self._poisoned(context).to(gradients.device)
-        return torch.where(poisoned[:, None], self.gain * self.push(gradients, context), gradients)
+        push = self.gain * self.push(gradients, context)
+        if context.step > context.epoch:
+            # Pushed in every batch, the embeddings would grow without end in a stale direction.
+            push = push + push.norm() * self.memory["excess"].to(push)
+        return gradients.index_put([self._poisoned(context).to(gradients.device)], push)
 
     def _poisoned(self, context: PartyContext) -> Tensor:
         return chosen_rows(context.ids, self.share, self.salt) & ~rows_of(context.ids, self.known)

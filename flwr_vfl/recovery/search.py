@@ -21,6 +21,7 @@ _MOST_PASSES = 8
 _CHUNK = 8192
 _STACKED_ROWS = 256
 _UNSEEN_MARGIN = 2.0
+_MUCH_ABSENT, _THIN_ALARM = 0.25, 3.0
 
 
 class SearchPurifier(nn.Module):
@@ -110,7 +111,9 @@ class SearchPurifier(nn.Module):
     def _find(self, bounded: Tensor, exact: Tensor, mask: Tensor) -> Tensor:
         evidence = self.evidence(bounded, exact, mask)
         dropped = torch.zeros_like(mask)
-        rows = (evidence > 1).any(1).nonzero()[:, 0]
+        # With much absent, the rest predict an honest block badly too.
+        is_thin = (~mask).sum(1) >= _MUCH_ABSENT * mask.shape[1]
+        rows = (evidence.amax(1) > torch.where(is_thin, _THIN_ALARM, 1)).nonzero()[:, 0]
         if len(rows) and self.liars:
             sets = sum(math.comb(len(self.candidates), k + 1) for k in range(self.liars))
             few = sets <= _MOST_SETS and len(self.widths) <= _MOST_PASSES

@@ -132,7 +132,8 @@ class Consensus(FittedHook):
             verdicts = verdicts.where(self._own.enforced, ABSTAIN)
         if task.kind == "multiclass":
             undecided = (verdicts == ABSTAIN).all(1, keepdim=True)
-            verdicts = torch.where(undecided, self._nearest(panels, heard, decided), verdicts)
+            nearest = self._nearest(panels, heard & context.mask, decided)
+            verdicts = torch.where(undecided, nearest, verdicts)
         verdict, hypothesis = verdicts.max(1)
         overruled = ((verdict != ABSTAIN) & (verdict != decided))[:, None]
         if self.panels.accused.sum(1).max() == self.liars:

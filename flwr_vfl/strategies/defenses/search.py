@@ -10,7 +10,6 @@ from flwr_vfl.strategies.defenses.fitted import FittedHook
 from flwr_vfl.strategies.hooks import Blocks, HookContext, join, split_like
 
 _FALSE_ALARMS = 0.02
-_MUCH_ABSENT = 0.25
 _PRACTICE_SHARE = 0.2
 
 
@@ -46,12 +45,8 @@ class SearchPurification(FittedHook):
 
     def before_head(self, embeddings: Blocks, context: HookContext) -> Blocks:
         """Return the purified features, and name the parties whose blocks were dropped."""
-        joined = join(embeddings)
-        bounded, exact, mask = self._views(joined, context.mask)
-        # With much absent, the rest predict an honest block badly too. Then only size counts.
-        witnessed = (~mask).sum(1, keepdim=True) < _MUCH_ABSENT * mask.shape[1]
-        oversized = ~self.scaler.within_radius(joined)
-        dropped = self.purifier.find(bounded, exact, mask) & (witnessed | oversized)
+        bounded, exact, mask = self._views(join(embeddings), context.mask)
+        dropped = self.purifier.find(bounded, exact, mask)
         context.mask, context.suspects = mask & ~dropped, context.suspects | dropped
         kept = context.mask & ~_practice(context) if context.phase == "fit" else context.mask
         return split_like(self.purifier.fill(bounded, kept), embeddings)
