@@ -5,10 +5,17 @@ from statistics import mean
 
 import numpy as np
 import pandas as pd
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.metrics import get_scorer
 
+from flwr_vfl import Job
+from flwr_vfl.data.labels import read_labels
+from flwr_vfl.data.splitting import TEST, TRAIN
+from flwr_vfl.strategies.rows import JobRows
 from simulations.federations import TARGETS, arguments, federation, print_row, trained
 
 _HEADLINES = ("auc", "r2", "accuracy")
+_TABLES = ("credit", "bank", "housing")
 _SHARE = 0.3
 
 
@@ -25,7 +32,27 @@ def full_overlap(data: Path, work: Path, name: str, seeds: list[int]) -> None:
     scores = (mean(run["test"][metric] for run in runs[defense]) for defense in ("none", "rvfr"))
     exchanges = max(run["exchanges"] for run in (*runs["none"], *runs["rvfr"]))
     times = (mean(run[clock] for run in runs["rvfr"]) for clock in ("seconds", "cpu_seconds"))
-    print_row([name, metric, *(f"{s:.4f}" for s in scores), exchanges, *map(round, times)])
+    trees = f"{mean(pooled_trees(data, name, s) for s in seeds):.4f}" if name in _TABLES else ""
+    print_row([name, metric, trees, *(f"{s:.4f}" for s in scores), exchanges, *map(round, times)])
+
+
+def pooled_trees(data: Path, name: str, seed: int) -> float:
+    """Return the test score of boosted trees that see all columns, on the split of `seed`."""
+    keys = federation(data, name)
+    job = Job.parse(keys | {"out": data, "seed": seed}, name)
+    rows = JobRows(read_labels(job.labels, job), job, job.secret_of("server") or b"")
+    tables = (pd.read_csv(file, dtype={"id": str}) for file in keys["parties"].values())
+    columns = pd.get_dummies(
+        pd.concat([t.set_index("id").reindex(rows.ids) for t in tables], axis=1)
+    )
+    train, test = ((rows.split == part).numpy() for part in (TRAIN, TEST))
+    targets = rows.targets.squeeze().numpy()
+    kind = (
+        HistGradientBoostingRegressor if rows.task.is_regression else HistGradientBoostingClassifier
+    )
+    trees = kind(random_state=seed).fit(columns[train], targets[train])
+    scorer = get_scorer("r2" if rows.task.is_regression else "roc_auc")
+    return float(scorer(trees, columns[test], targets[test]))
 
 
 def partial_overlap(data: Path, work: Path) -> None:
@@ -45,7 +72,9 @@ def partial_overlap(data: Path, work: Path) -> None:
 def main() -> None:
     """Run the benchmark."""
     options = arguments(__doc__, list(TARGETS)).parse_args()
-    print_row(["data", "metric", "none", "default", "exchanges", "seconds", "CPU seconds"])
+    print_row(
+        ["data", "metric", "pooled trees", "none", "default", "exchanges", "seconds", "CPU seconds"]
+    )
     for name in options.only:
         full_overlap(options.data, options.work, name, options.seeds)
     if "credit" in options.only:

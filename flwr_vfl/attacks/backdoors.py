@@ -80,7 +80,7 @@ class GradientReplacement(Backdoor):
 
     A `share` of the training rows get the trigger. Zeros are sent for them, so that the head
     cannot tie the trigger to their true labels, and they learn from `gain` times the target
-    class's gradient.
+    class's gradient. Under the batch schedule it is erratic, and may need a `gain` of 0.5.
     """
 
     share: float = 0.01

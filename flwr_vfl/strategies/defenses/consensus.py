@@ -167,7 +167,10 @@ class Consensus(FittedHook):
         cheap = (mistakes <= _TOLERATED_MISTAKES) | (cost <= _TOLERATED_COST)
         price = f"would cost up to {100 * cost.max():.1f} points of balanced accuracy"
         if context.task.kind == "binary" and is_rare(counts).any():
-            cheap, price = cheap & False, "could hide the rare class, which has too few rows to tell"
+            cheap, price = (
+                cheap & False,
+                "could hide the rare class, which has too few rows to tell",
+            )
         self._own.enforced.copy_((cheap | (self.overrule == "always")) & (self.overrule != "never"))
         exempt = self.panels.accused[~self._own.enforced.cpu()].any(0)
         names = [party for party, free in zip(context.parties, exempt, strict=True) if free]

@@ -45,8 +45,11 @@ class SearchPurification(FittedHook):
 
     def before_head(self, embeddings: Blocks, context: HookContext) -> Blocks:
         """Return the purified features, and name the parties whose blocks were dropped."""
-        bounded, exact, mask = self._views(join(embeddings), context.mask)
-        dropped = self.purifier.find(bounded, exact, mask)
+        joined = join(embeddings)
+        bounded, exact, mask = self._views(joined, context.mask)
+        # Nothing can predict a row's only block, so only its size speaks against it.
+        doubtful = (mask.sum(1, keepdim=True) > 1) | ~self.scaler.within_radius(joined)
+        dropped = self.purifier.find(bounded, exact, mask) & doubtful
         context.mask, context.suspects = mask & ~dropped, context.suspects | dropped
         kept = context.mask & ~_practice(context) if context.phase == "fit" else context.mask
         return split_like(self.purifier.fill(bounded, kept), embeddings)

@@ -1,0 +1,38 @@
+import pytest
+
+from flwr_vfl.attacks import BadVfl, GradientReplacement, Villain
+from flwr_vfl.audit.backdoor_trial import BackdoorTrial
+from tests.federations import make_job
+
+# The digits have few rows, and a quadrant is four pixels wide.
+SMALL = {"known": (), "patch": (2, 4), "share": 0.04}
+STRONGER = {GradientReplacement: {}, BadVfl: {"share": 0.06}, Villain: {"share": 0.08, "boost": 30}}
+
+
+@pytest.mark.parametrize("kind", [GradientReplacement, BadVfl, Villain])
+def test_each_backdoor_works_undefended_and_fails_against_the_default(digits, tmp_path, kind):
+    trial = BackdoorTrial(make_job(digits, tmp_path, rounds=4), 0)
+    attacks = {"se": kind(**SMALL | STRONGER[kind])}
+    rates = {}
+    for defense in ("none", "rvfr"):
+        metrics = trial.train(tmp_path / defense, attacks, defense)
+        assert metrics["test"]["accuracy"] > 0.85
+        assert trial.rate(tmp_path / defense, {}) < 0.05
+        rates[defense] = trial.rate(tmp_path / defense, attacks)
+    assert rates["none"] > 0.5
+    assert rates["rvfr"] < 0.1
+
+
+@pytest.mark.parametrize("kind", [GradientReplacement, BadVfl, Villain])
+def test_each_backdoor_works_under_the_batch_schedule(digits, tmp_path, kind):
+    job = make_job(digits, tmp_path, rounds=6, schedule="batch", batch_size=32, early_stopping=0)
+    trial = BackdoorTrial(job, 0)
+
+    def succeeds(out, settings):
+        attacks = {"se": kind(**SMALL | STRONGER[kind] | settings)}
+        trial.train(out, attacks, "none")
+        return trial.rate(out, attacks) > trial.rate(out, {}) + 0.4
+
+    # An attacker may try more than one trigger.
+    triggers = [{"patch": (4, 2), "share": 0.02}, {}, {"patch": (3, 3), "share": 0.01}]
+    assert any(succeeds(tmp_path / str(i), trigger) for i, trigger in enumerate(triggers))

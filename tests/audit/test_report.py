@@ -1,0 +1,112 @@
+import json
+import shutil
+from html.parser import HTMLParser
+
+import pytest
+
+from flwr_vfl import train
+from flwr_vfl.audit.contributions import shapley_values
+from flwr_vfl.cli import main
+from tests.federations import tables, write
+
+HOSTILE = "<script>alert(1)</script>$x_$"
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.sources, self.text = set(), [], ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attrs if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def audit(*arguments):
+    with pytest.raises(SystemExit) as exit_:
+        main(["audit", *map(str, arguments)])
+    return exit_.value.code
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder, keys = tmp_path_factory.mktemp("audited"), tables(240, ("a", "R&D", "c"), classes=3)
+    keys["labels"]["y"] = keys["labels"]["y"].map({0: HOSTILE, 1: "b", 2: "c"})
+    train(**write(keys, folder), out=folder / "model", rounds=2, seed=0)
+    return folder / "model"
+
+
+def test_an_audit_attacks_as_every_party_changes_nothing_and_keeps_users_text_as_text(
+    job, quick, capsys
+):
+    before = files(job)
+    assert audit(job, "--only", "robustness") == 0
+    assert set(files(job)) - set(before) == {job / "audit.json", job / "report.html"}
+    assert before.items() <= files(job).items()
+
+    found = json.loads((job / "audit.json").read_text())
+    assert set(found["robustness"]["attacks"]) == {"a", "R&D", "c"}
+    for attacks in found["robustness"]["attacks"].values():
+        assert attacks["adaptive"]["undefended"]["accuracy"] < 0.05
+        assert (
+            attacks["swap x10"]["defended"]["accuracy"]
+            > attacks["swap x10"]["undefended"]["accuracy"]
+        )
+    assert len(found["backdoors"]["attacks"]) == 3
+    shares = found["contributions"]
+    total = sum(party["shapley"] for party in shares["parties"].values())
+    assert total == pytest.approx(shares["together"] - shares["nobody"])
+
+    page = Page(job / "report.html")
+    assert HOSTILE in page.text
+    assert "script" not in page.tags
+    assert page.sources
+    assert all(source.startswith("data:image/png") for source in page.sources)
+    printed = capsys.readouterr().out
+    assert all(v["text"] in page.text and v["text"] in printed for v in found["verdicts"])
+
+
+def test_a_regression_is_audited_from_the_servers_folder_alone(tmp_path, quick):
+    keys = tables(200)
+    keys["labels"]["y"] = keys["labels"]["y"] + 0.1 * keys["parties"]["a"]["x0"]
+    train(**keys, out=tmp_path / "job", defense="none", rounds=3, seed=0)
+    shutil.move(tmp_path / "job" / "server", tmp_path / "store")
+    shutil.rmtree(tmp_path / "job")
+    assert audit(tmp_path / "store") == 0
+    found = json.loads((tmp_path / "store" / "audit.json").read_text())
+    assert found["robustness"]["metric"] == "r2"
+    assert set(found["contributions"]["parties"]) == {"a", "b", "c"}
+    advice = " ".join(verdict["text"] for verdict in found["verdicts"])
+    assert "--defense rvfr" in advice
+    assert "privacy were not tested" in advice
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nowhere"], "does not exist"),
+        (["parties"], "holds no trained model"),
+        (["metrics.json"], "is a file"),
+        ([".", "--model", "defualt"], "Did you mean 'default'?"),
+        ([".", "--only", "privcy"], "Did you mean 'privacy'?"),
+    ],
+)
+def test_a_mistake_gets_one_message(job, capsys, arguments, message):
+    assert audit(job / arguments[0], *arguments[1:]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("players", [3, 12])
+def test_shapley_values_share_a_joint_gain_and_give_nothing_to_a_bystander(players):
+    def value(present):
+        return 2.0 * (0 in present) + 1.0 * ({0, 1} <= present)
+
+    assert shapley_values(value, players) == pytest.approx([2.5, 0.5] + [0] * (players - 2))
