@@ -28,6 +28,9 @@ class Backdoor(PartyHook):
     patch : pair of int
         The trigger is a white rectangle in an image's lower right corner (RVFR's is 4 by 6). In
         a table it is the largest value in the last ``patch[1]`` inputs.
+    mirrored : bool
+        Use the lower left corner, or a table's first inputs. A trigger where honest rows are
+        often white is not learned.
     salt : str
         Where an attack poisons rows at random, another salt chooses other rows.
     """
@@ -35,6 +38,7 @@ class Backdoor(PartyHook):
     known: Sequence[str]
     triggered: bool = False
     patch: Sequence[int] = (4, 6)
+    mirrored: bool = False
     salt: str = ""
     memory: dict[str, Tensor] = field(default_factory=dict, init=False)
 
@@ -46,7 +50,7 @@ class Backdoor(PartyHook):
             area[-self.patch[1] :] = True
         else:
             area[..., -self.patch[0] :, -self.patch[1] :] = True
-        where = rows.view(-1, *[1] * area.ndim) & area
+        where = rows.view(-1, *[1] * area.ndim) & (area.flip(-1) if self.mirrored else area)
         return torch.where(where.to(inputs.device), white.to(inputs), inputs)
 
     def fires(self, context: PartyContext) -> bool:

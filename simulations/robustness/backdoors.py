@@ -15,7 +15,7 @@ _BOOSTS = (1, 2, 4, 10)
 
 
 def backdoors(bench: Bench) -> None:
-    """Print one row per attack and seed. Each seed has another party as the attacker."""
+    """Backdoors. Each seed has another party as the attacker."""
     print_row(
         [
             "attack",
@@ -37,9 +37,11 @@ def backdoors(bench: Bench) -> None:
         for defense in ("none", "rvfr"):
             clean = trial.rate(bench.folder("mnist4", defense, seed), {})
             for title, kind in BACKDOORS.items():
+                # The trigger goes at the image's edge: in its centre, digits are white too.
+                attack = kind(known=(), mirrored=attacker.endswith("w"))
                 out = bench.work / f"mnist4-{kind.__name__}-{defense}-{seed}"
-                metrics = trial.train(out, {attacker: kind(known=())}, defense)
-                rates = [_success(trial, out, kind, attacker, gone) for gone in ([], [absent])]
+                metrics = trial.train(out, {attacker: attack}, defense)
+                rates = [_success(trial, out, attack, attacker, gone) for gone in ([], [absent])]
                 shares = (metrics["test"]["accuracy"], *rates, clean)
                 flagged = metrics["parties"][attacker]["flagged_in_training"]
                 print_row(
@@ -48,8 +50,8 @@ def backdoors(bench: Bench) -> None:
 
 
 def _success(
-    trial: BackdoorTrial, out: Path, kind: type[Backdoor], attacker: str, absent: Sequence[str]
+    trial: BackdoorTrial, out: Path, attack: Backdoor, attacker: str, absent: Sequence[str]
 ) -> float:
     boosted = [Villain(known=(), boost=boost) for boost in _BOOSTS]
-    variants: Sequence[Backdoor] = boosted if kind is Villain else [kind(known=())]
+    variants: Sequence[Backdoor] = boosted if isinstance(attack, Villain) else [attack]
     return max(trial.rate(out, {attacker: variant}, absent) for variant in variants)
