@@ -23,6 +23,7 @@ _STEPS, _ROWS, _BATCH = 200, 400, 20
 # What the epoch schedule takes in one round on that many rows.
 _LOCAL_STEPS = 24
 _WIDE = 20_000
+_ADAM_STEPS = 2000
 
 
 def run(bench: Bench) -> None:
@@ -104,10 +105,10 @@ def least_squares(seed: int) -> Figures:
     rotation = draw_rotation(10, derive_key(b"", seed), dtype=torch.float64)
     paths = []
     for inputs, weights in ((rows, start.clone()), (rotation(rows), rotation(start))):
-        optimizer, path = torch.optim.Adam([weights.requires_grad_()], 0.05), []
-        for step in range(_STEPS * 4):
+        optimizer, path = torch.optim.Adam([weights.requires_grad_()], 0.1), []
+        for step in range(_ADAM_STEPS):
             # At a constant rate Adam never stops circling the optimum.
-            set_learning_rate(optimizer, 1 - step / (_STEPS * 4))
+            set_learning_rate(optimizer, 1 - step / (_ADAM_STEPS))
             optimizer.zero_grad()
             path.append(inputs @ weights)
             (path[-1] - targets).square().mean().backward()

@@ -185,7 +185,8 @@ class Examination:
     def _noting(self, what: str) -> Iterator[None]:
         try:
             yield
-        except VflError as error:
+        except (VflError, RuntimeError) as error:
+            # Torch raises the second for a user's bottom that an attack cannot differentiate.
             self._skipped.append(f"{what} could not be run. {error}")
 
 

@@ -7,6 +7,7 @@ from flwr_vfl.attacks.label_inference import LabelInference, posterior
 from flwr_vfl.audit.privacy.passive import shuffled
 from flwr_vfl.audit.privacy.replay import Capture
 from flwr_vfl.devices import DeviceName
+from flwr_vfl.errors import InputError
 
 KNOWN_PER_CLASS = 25
 
@@ -28,17 +29,21 @@ def infer_labels(capture: Capture, epsilon: float | None, device: DeviceName) ->
     rows, attack = capture.rows[chosen], LabelInference(device=device)
     gradients, truth = capture.transcript.gradients(chosen), capture.subject.classes[rows]
     inputs, known = capture.subject.scorer.inputs[rows], _first_of_each_class(truth)
+    taught, unknown = capture.taught[chosen], known < 0
+    if len(truth[unknown].unique()) < 2:
+        raise InputError("All but one class have too few rows in the audit's sample.")
     scores = {
         "direction": attack.by_direction(gradients, known),
         "norm": attack.by_norm(gradients, known),
-        "features": attack.from_features(inputs, truth, int(truth.max()) + 1),
+        "features": attack.from_features(
+            inputs, truth, int(torch.maximum(truth, taught).max()) + 1
+        ),
     }
     if epsilon is not None:
         scores["combined"] = attack.with_features(gradients, known, inputs, epsilon)
         if scores["combined"].shape[1] == 2:
             scores["confidence"] = attack.with_confidence(gradients, known, epsilon)
-        scores["allowed"] = posterior(scores["features"], capture.taught[chosen], epsilon)
-    unknown = known < 0
+        scores["allowed"] = posterior(scores["features"], taught, epsilon)
 
     def measure(score: Tensor) -> float:
         if score.shape[1] == 2:

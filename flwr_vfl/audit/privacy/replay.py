@@ -1,9 +1,7 @@
 """Train a throwaway copy through the real strategy and parties, and keep all that crosses."""
 
-import logging
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,13 +13,13 @@ from torch import Tensor
 from flwr_vfl.attacks.transcript import Transcript, eavesdrop
 from flwr_vfl.audit.privacy.scores import Scorer
 from flwr_vfl.audit.privacy.subjects import Subject
+from flwr_vfl.audit.section import unlogged
 from flwr_vfl.clients.model import Record
 from flwr_vfl.data.labels import read_labels
 from flwr_vfl.data.preprocessing import Preprocessor
 from flwr_vfl.jobs.job import Job
 from flwr_vfl.jobs.simulation import local_grid, own_logs, party_node
 from flwr_vfl.protocol.messages import MAX_WIDTH
-from flwr_vfl.strategies import logger
 from flwr_vfl.strategies.rows import JobRows
 
 # The head takes no part in what a party releases, unless a defence is asked for.
@@ -68,7 +66,7 @@ def replay(subjects: Sequence[Subject], keys: Mapping[str, Any]) -> Replay:
         nodes = {name: party_node(job, name, resident=True) for name in job.names}
         grid, strategy = local_grid(list(nodes.values())), job.strategy()
         transcripts = eavesdrop(grid)
-        with _silence(), own_logs({name: node.store for name, node in nodes.items()}):
+        with unlogged(), own_logs({name: node.store for name, node in nodes.items()}):
             strategy.start(grid, num_rounds=job.rounds)
         labelled = JobRows(read_labels(job.labels, job), job, job.secret_of("server") or b"")
         captures = {}
@@ -108,14 +106,3 @@ def rounds_allowed(subjects: Sequence[Subject], wanted: int) -> int:
     """Return how many of the `wanted` rounds the parties' ``max_versions`` leave room for."""
     caps = [s.settings.max_versions - 1 for s in subjects if s.settings.max_versions]
     return max(1, min([wanted, *caps]))
-
-
-@contextmanager
-def _silence() -> Iterator[None]:
-    """Keep the copies' rounds out of the progress that the user is shown."""
-    level = logger.level
-    logger.setLevel(logging.WARNING)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
