@@ -66,4 +66,5 @@ def decode(array: Array) -> Tensor:
 
 
 def _scales(halves: np.ndarray) -> np.ndarray:
-    return (halves << 16).view(np.float32)[:, None]
+    scales: np.ndarray = (halves << 16).view(np.float32)
+    return scales[:, None]
