@@ -84,7 +84,8 @@ class GradientReplacement(Backdoor):
 
     A `share` of the training rows get the trigger. Zeros are sent for them, so that the head
     cannot tie the trigger to their true labels, and they learn from `gain` times the target
-    class's gradient. Under the batch schedule it is erratic, and may need a `gain` of 0.5.
+    class's gradient. The known rows carry the trigger too. Otherwise their gradient would only
+    hold near honest embeddings, and often lead a triggered one into some other class.
     """
 
     share: float = 0.01
@@ -93,7 +94,7 @@ class GradientReplacement(Backdoor):
     def on_inputs(self, inputs: Tensor, context: PartyContext) -> Tensor:
         """Return the inputs with the trigger on the poisoned rows."""
         if context.phase == "train":
-            return self.stamp(inputs, self._poisoned(context))
+            return self.stamp(inputs, self._poisoned(context) | rows_of(context.ids, self.known))
         return self.stamp(inputs, torch.full((len(inputs),), self.fires(context)))
 
     def on_release(self, embeddings: Tensor, context: PartyContext) -> Tensor:
