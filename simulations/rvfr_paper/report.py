@@ -11,6 +11,7 @@ from flwr_vfl import storage
 from simulations.rvfr_paper.paper import METHODS, PAPER_METHODS, RECIPES, SETTINGS
 
 _COLOURS = ("#8c8c8c", "#e69f00", "#cc79a7", "#56b4e9", "#3d3d3d", "#009e73")
+_UNATTACKED = "vanilla without adversaries"
 # A title, the run, and the figure of that run.
 _PANELS = (
     ("Backdoor:\nsuccess (lower is better)", "backdoor", "backdoor"),
@@ -101,10 +102,12 @@ def _figure(results: pd.DataFrame, settings: list[str], methods: list[str]) -> F
             _bars(axes, {method: _values(results, name, method, run, key) for method in methods})
             unattacked = "backdoor" if key.startswith("backdoor") else "accuracy"
             if len(line := _values(results, name, "vanilla", "clean", unattacked)):
-                label = "vanilla without adversaries"
-                axes.axhline(100 * line.mean(), ls="--", color="#0072b2", label=label, zorder=0)
+                axes.axhline(
+                    100 * line.mean(), ls="--", color="#0072b2", label=_UNATTACKED, zorder=0
+                )
     pairs = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in grid.flat)
-    legend = {label: handle for pair in pairs for handle, label in pair}
+    found = {label: handle for pair in pairs for handle, label in pair}
+    legend = {label: found[label] for label in (*METHODS.values(), _UNATTACKED) if label in found}
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=7, frameon=False)
     return figure
 
@@ -118,5 +121,7 @@ def _bars(axes: Axes, values: dict[str, np.ndarray]) -> None:
                 place, 100 * seeds.mean(), yerr=spread, color=colours[method], label=METHODS[method]
             )
             axes.bar_label(bar, fmt="%.0f", fontsize=9)
+        else:
+            axes.text(place, 3, "not run", ha="center", rotation=90, color="grey", fontsize=8)
     axes.set(xlim=(-0.6, len(values) - 0.4), ylim=(0, 108), xticks=[])
     axes.spines[["top", "right"]].set_visible(False)

@@ -66,11 +66,11 @@ def run_trial(
 
     def answers(rows: Samples, skip: int, epsilon: float = 0) -> NDArray[Any]:
         held = dict(list(rows.parties(setting.sizes).items())[skip:])
-        parties = {name: {"data": values, "hooks": []} for name, values in held.items()}
-        if epsilon:
-            parties[max(held)]["hooks"] = [Fgsm(folder=folder, data=held, epsilon=epsilon)]
-        told = predict(folder, parties, device=device)
-        return told.set_index("id")["prediction"][rows.ids].to_numpy()
+        hooks = {max(held): [Fgsm(folder=folder, data=held, epsilon=epsilon)]} if epsilon else {}
+        parties = {
+            name: {"data": part, "hooks": hooks.get(name, [])} for name, part in held.items()
+        }
+        return predict(folder, parties, device=device).sort_values("id")["prediction"].to_numpy()
 
     stamped, carry = test.triggered(np.ones(len(test.classes), bool))
     victims = carry & (test.classes != target)
