@@ -54,7 +54,7 @@ def hijack(
         seed=seed,
         device=device,
     )
-    keys = {"schedule": schedule, "rounds": rounds, "batch_size": BATCH}
+    keys: dict[str, Any] = {"schedule": schedule, "rounds": rounds, "batch_size": BATCH}
     keys |= {"seed": seed, "device": device}
     capture = _cheat(subject, hook, {"train": private}, keys)
     chosen = shuffled(len(private))[:VICTIMS]

@@ -75,7 +75,8 @@ def job_case(folder: Path, device: DeviceName, *, every_row: bool = False) -> Ca
             party = PartySettings.parse(stored | {"device": device}, name)
             table = read_table(source, party)
             found = pd.Index(table.ids).get_indexer(pd.Index(labels.ids[rows]))
-            subject = Subject(name, party, table.take(found[found >= 0]), classes[found >= 0])
+            held = torch.from_numpy(found >= 0)
+            subject = Subject(name, party, table.take(found[found >= 0]), classes[held])
             _add(case, subject, newest_model(folder / "parties" / name))
         except InputError as error:
             case.skipped.append(f"'{name}' was not audited. {error}")

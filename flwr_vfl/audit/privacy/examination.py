@@ -141,7 +141,7 @@ class Examination:
     def _presets(self, own: Replay, metric: str | None) -> dict[str, Any]:
         """Return the score and the leaks with every party on each preset, and as they are now."""
         subjects, keys = self._case.subjects, self._case.keys
-        now = {"score": own.test.get(metric or ""), "is_current": True}
+        now: dict[str, Any] = {"score": own.test.get(metric or ""), "is_current": True}
         now["parties"] = {
             name: _figures({key: leaks[key] for key in ("known-pairs", "steering") if key in leaks})
             for name, leaks in self.leaks.items()
