@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -75,7 +74,7 @@ class Insider(PartyHook):
         own = PartyModel(record, settings, store)
         own.load_final(tensors)
         table = read_table(self.data[party], settings)
-        rows = pd.Index(table.ids).get_indexer(np.array(ids, dtype=object))
+        rows = pd.Index(table.ids).get_indexer(pd.Index(ids, dtype=object))
         inputs = Preprocessor.from_state(record.preprocessing).transform(
             table.take(rows[rows >= 0])
         )

@@ -37,9 +37,9 @@ def audit_backdoors(folder: Path, settings: StrategySettings) -> Section:
         parties = {subject.name: subject.as_party() for subject in case.subjects}
         keys = case.keys | {"parties": parties, "out": folder, "seed": 0, "hooks": ()}
         keys |= settings.model_dump(include={"liars", "trusted", "overrule", "max_width"})
-        job = Job.parse(keys | {"rounds": min(_ROUNDS, keys["rounds"])}, "the audit's copy")
+        job = Job.parse(keys | {"rounds": min(_ROUNDS, case.keys["rounds"])}, "the audit's copy")
         defense = "rvfr" if own == "undefended" else settings.defense
-        findings |= {"target": classes[0], "rows": len(keys["labels"]), "rounds": job.rounds}
+        findings |= {"target": classes[0], "rows": len(case.keys["labels"]), "rounds": job.rounds}
         for title, kind in BACKDOORS.items():
             logger.info("Planting a backdoor by %s", title)
             findings["attacks"][title] = {

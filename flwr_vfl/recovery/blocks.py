@@ -16,6 +16,7 @@ def expand_mask(mask: Tensor, widths: Sequence[int]) -> Tensor:
 
 def block_norms(residual: Tensor, widths: Sequence[int]) -> Tensor:
     """Return the norm of each party's block, with zero slope at zero."""
+    squares: Tensor
     if len(set(widths)) == 1:
         squares = residual.square().unflatten(-1, (len(widths), widths[0])).sum(-1)
     else:
