@@ -73,8 +73,8 @@ class UnSplit:
     ) -> tuple[float, Tensor]:
         rows, loss = start.clone().requires_grad_(), torch.zeros(())
         sizes = targets.var(1, correction=0).mean(1).clamp_min(1e-12)
-        groups = [{"params": [rows], "lr": 0.1}, {"params": list(clones.parameters())}]
-        optimizer = torch.optim.Adam(groups, 0.02, fused=True)
+        optimizer = torch.optim.Adam([rows], 0.1, fused=True)
+        optimizer.add_param_group({"params": list(clones.parameters()), "lr": 0.02})
         for _ in range(steps):
             optimizer.zero_grad()
             fitted = torch.stack([clone(rows) for clone in clones])

@@ -8,8 +8,9 @@ from collections.abc import Callable
 import torch
 from matplotlib.figure import Figure
 
-from flwr_vfl.audit.section import METRIC_NAMES, Section, picture, plain, render
+from flwr_vfl.audit.section import Section, picture, plain, render
 from flwr_vfl.audit.trials import held_out
+from flwr_vfl.models.task import METRIC_NAMES
 from flwr_vfl.strategies.frozen import Embedded
 from flwr_vfl.strategies.model import ServerModel
 from flwr_vfl.strategies.summary import score_alone

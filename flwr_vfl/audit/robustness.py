@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from flwr_vfl.audit.section import METRIC_NAMES, Section, Verdict, picture, plain, render
+from flwr_vfl.audit.section import Section, Verdict, picture, plain, render
 from flwr_vfl.audit.trials import ATTACKS, Trial, held_out, refitted
+from flwr_vfl.models.task import METRIC_NAMES
 from flwr_vfl.strategies import logger
 from flwr_vfl.strategies.frozen import Embedded
 from flwr_vfl.strategies.model import ServerModel

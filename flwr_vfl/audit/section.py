@@ -16,7 +16,6 @@ from flwr_vfl.strategies import logger
 
 Level = Literal["good", "caution", "bad"]
 
-METRIC_NAMES = {"accuracy": "accuracy", "auc": "AUC", "r2": "R²"}
 
 _TEMPLATES = Environment(
     loader=PackageLoader("flwr_vfl.audit"), autoescape=True, undefined=StrictUndefined

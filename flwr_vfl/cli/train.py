@@ -8,8 +8,6 @@ from typer import Option
 from flwr_vfl.cli import options
 from flwr_vfl.cli.console import print_notes, print_table
 
-_METRICS = {"accuracy": "accuracy", "auc": "AUC", "r2": "R²"}
-_HEADLINE = {"binary": "auc", "multiclass": "accuracy", "regression": "r2"}
 _MOSTLY_COMPLETE = 0.8
 _PATTERNS_SHOWN = 16
 
@@ -79,7 +77,9 @@ def train(
 
 def print_summary(metrics: dict[str, Any]) -> None:
     """Print what a training achieved and what it cost."""
-    headline = _HEADLINE[metrics["task"]]
+    from flwr_vfl.models.task import HEADLINES, METRIC_NAMES
+
+    headline = HEADLINES[metrics["task"]]
 
     def score(scores: dict[str, float]) -> str:
         return f"{scores[headline]:.3f}" if headline in scores else "-"
@@ -95,19 +95,19 @@ def print_summary(metrics: dict[str, Any]) -> None:
         )
         for name, party in metrics["parties"].items()
     ]
-    headers = ("party", "rows matched", "rows dropped", f"test {_METRICS[headline]} alone")
+    headers = ("party", "rows matched", "rows dropped", f"test {METRIC_NAMES[headline]} alone")
     together = ("all together", f"{metrics['rows']:,}", "", score(metrics["test"]), "", "")
     print_table((*headers, "flagged in training", "suspected in test"), [*rows, together])
     patterns, tested = metrics["by_presence"], metrics["split"]["test"]
     if patterns and patterns[0]["rows"] < _MOSTLY_COMPLETE * tested:
         print_table(
-            ("parties present", "test rows", _METRICS[headline]),
+            ("parties present", "test rows", METRIC_NAMES[headline]),
             [
                 (_who(p["present"], list(metrics["parties"])), f"{p['rows']:,}", score(p))
                 for p in patterns[:_PATTERNS_SHOWN]
             ],
         )
-    scores = [f"{_METRICS[name]} {value:.3f}" for name, value in metrics["test"].items()]
+    scores = [f"{METRIC_NAMES[name]} {value:.3f}" for name, value in metrics["test"].items()]
     if "certified" in metrics:
         scores.append(f"certified accuracy {metrics['certified']['accuracy']:.3f}")
     print(f"Test ({tested:,} rows): {', '.join(scores) or 'no scores'}")

@@ -110,7 +110,7 @@ class PartyModel:
         if limits.max_versions is not None:
             # The same draws under two scales would cancel, and leave the bare embedding.
             scales = f"{limits.clip} {limits.noise}"
-            version = self.digest(scales, *((self.step, *context.ids) if batch else ()))
+            version = self.digest(scales, self.step, *context.ids) if batch else self.digest(scales)
             self.store.count_version(version, limits.max_versions)
         if limits.clip is not None:
             key = derive_key(self.store.secret, "noise")

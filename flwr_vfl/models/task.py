@@ -6,6 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+HEADLINES = {"binary": "auc", "multiclass": "accuracy", "regression": "r2"}
+METRIC_NAMES = {"accuracy": "accuracy", "auc": "AUC", "r2": "R²"}
+
 
 @dataclass(frozen=True)
 class Task:
@@ -27,7 +30,7 @@ class Task:
     @property
     def headline(self) -> str:
         """The name of the metric that sums a model up."""
-        return {"binary": "auc", "multiclass": "accuracy", "regression": "r2"}[self.kind]
+        return HEADLINES[self.kind]
 
     def losses(self, scores: Tensor, targets: Tensor) -> Tensor:
         """Return each row's cross-entropy or mean squared error."""

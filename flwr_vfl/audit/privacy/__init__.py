@@ -7,13 +7,14 @@ from flwr_vfl.audit.privacy.cases import Case, job_case, newest_model, party_cas
 from flwr_vfl.audit.privacy.charts import picture_grid, preset_chart
 from flwr_vfl.audit.privacy.examination import ATTACKS, Examination
 from flwr_vfl.audit.privacy.verdicts import best_columns, verdicts
-from flwr_vfl.audit.section import METRIC_NAMES, Section, picture, render
+from flwr_vfl.audit.section import Section, picture, render
 from flwr_vfl.clients.config import load_party
 from flwr_vfl.clients.model import Record
 from flwr_vfl.clients.settings import PartySettings
 from flwr_vfl.data.reading import read_table
 from flwr_vfl.devices import DeviceName
 from flwr_vfl.errors import InputError
+from flwr_vfl.models.task import METRIC_NAMES
 
 
 def audit_privacy(folder: Path, device: DeviceName) -> Section:

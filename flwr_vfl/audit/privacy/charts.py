@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from flwr_vfl.audit.privacy.scores import Leak
-from flwr_vfl.audit.section import METRIC_NAMES, plain
+from flwr_vfl.audit.section import plain
+from flwr_vfl.models.task import METRIC_NAMES
 
 _PANEL_INCHES = 4.2
 _MARKERS = "osD^"

@@ -3,7 +3,8 @@
 from typing import Any
 
 from flwr_vfl.audit.privacy.examination import ATTACKS, Attacker
-from flwr_vfl.audit.section import METRIC_NAMES, Level, Verdict
+from flwr_vfl.audit.section import Level, Verdict
+from flwr_vfl.models.task import METRIC_NAMES
 
 Figures = dict[str, Any]
 
