@@ -62,7 +62,7 @@ def party_files(arguments: list[str] | None) -> dict[str, Path]:
                 f"{files[name]} and {file} would both be the party '{name}'. Name each, as in "
                 "--party NAME=FILE."
             )
-        files[name] = Path(file).expanduser()
+        files[name] = Path(file).expanduser() if file.startswith("~/") else Path(file)
     return files
 
 

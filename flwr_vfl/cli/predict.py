@@ -48,7 +48,7 @@ def predict(
     from flwr_vfl.data.writing import csv_bytes
     from flwr_vfl.jobs import prediction
 
-    frame = prediction.predict(folder, keys.pop("parties"), rows=rows, **keys)
+    frame = prediction.predict(folder, keys.pop("parties"), **{"rows": rows} | keys)
     storage.write_bytes(out, csv_bytes(frame), private=False)
     print(f"Wrote {len(frame):,} predictions to {out}")
     for column, title in (("missing", "Missing"), ("suspects", "Suspected")):

@@ -22,6 +22,12 @@ PRESETS: dict[str, dict[str, Any]] = {
 _STRUCTURE = ("bottom", "width", "rotation", "rotation_width", "clip", "precision", "optimizer")
 
 
+def beyond_preset(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `keys` without those that their preset gives, which would outrank another preset."""
+    preset = PRESETS[keys.get("privacy", "off")]
+    return {key: value for key, value in keys.items() if key not in preset or preset[key] != value}
+
+
 class PartySettings(ReadOptions):
     """How a party reads its data, trains its bottom and limits what it releases.
 

@@ -85,7 +85,7 @@ class Store:
             raise RefusedError(
                 Refusal.RELEASE_LIMIT,
                 f"This store has released {len(released)} versions of its embeddings, and "
-                f"max_versions is {limit}. Raise it to release more, or train for fewer rounds.",
+                f"max_versions is {limit}. Raise it to release more.",
             )
         storage.save(path, "ledger", {"versions": [*released, version]})
 

@@ -61,7 +61,9 @@ class Job(StrategySettings, RayOptions):
         def anchor(value: Any) -> Any:
             if isinstance(value, Mapping):
                 return {name: anchor(file) for name, file in value.items()}
-            return path.parent / Path(value).expanduser() if isinstance(value, str) else value
+            if not isinstance(value, str):
+                raise InputError(f"{path}: {value!r:.60} is not a path. Give one, in quotes.")
+            return path.parent / Path(value).expanduser()
 
         values |= {key: anchor(values[key]) for key in ("labels", "out") if key in values}
         if isinstance(values.get("parties"), Mapping):

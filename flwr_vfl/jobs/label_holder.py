@@ -106,6 +106,8 @@ def _train(grid: Grid, holder: LabelHolderFile, path: Path) -> None:
 
 def _predict(grid: Grid, holder: LabelHolderFile, path: Path) -> None:
     store = _beside(path, holder.store)
+    for key in holder.predict.keys() & {"model", "dataset"}:
+        raise InputError(f"{path}: '{key}' cannot be under [predict]. Give it in the run config.")
     settings = holder.model_dump(include=_ALSO_FOR_PREDICTIONS) | holder.predict
     settings |= {"model": holder.model, "dataset": holder.dataset}
     rows = _listed(holder.rows, holder.dataset, "rows", path)

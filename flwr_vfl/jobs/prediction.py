@@ -10,7 +10,7 @@ from torch import Tensor
 
 from flwr_vfl.clients.model import Record
 from flwr_vfl.clients.node import PartyNode
-from flwr_vfl.clients.settings import Party
+from flwr_vfl.clients.settings import Party, beyond_preset
 from flwr_vfl.clients.store import Store
 from flwr_vfl.data.ids import explain_mismatch
 from flwr_vfl.data.reading import read_table
@@ -102,7 +102,7 @@ def stored_party(folder: Path, model: ServerModel, name: str, keys: Mapping[str,
             "same training, or leave the party out."
         )
     record, _ = Record.load(store.model_folder(manifest.model))
-    party = Party.parse(record.settings | dict(keys), f"the party '{name}'")
+    party = Party.parse(beyond_preset(record.settings) | dict(keys), f"the party '{name}'")
     data = party.datasets.get(dataset) if isinstance(party.data, Mapping) else party.data
     if data is None:
         raise InputError(f"The party '{name}' has no data set '{dataset}'. Give its data.")

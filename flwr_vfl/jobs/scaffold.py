@@ -9,7 +9,7 @@ import tomli_w
 
 from flwr_vfl import storage
 from flwr_vfl.clients.app import NODE_CONFIG_KEY
-from flwr_vfl.clients.settings import PartySettings
+from flwr_vfl.clients.settings import PartySettings, beyond_preset
 from flwr_vfl.errors import InputError
 from flwr_vfl.jobs.job import Job
 from flwr_vfl.jobs.label_holder import DEFAULT_FILE
@@ -119,7 +119,8 @@ def write_deployment(job: Job, address: str) -> str:
     }
     for name in job.names:
         party = job.parties[name]
-        keys = {"name": name, "store": "store", **_chosen(party, PartySettings.model_fields)}
+        chosen = _chosen(party, PartySettings.model_fields)
+        keys = {"name": name, "store": "store", **beyond_preset(chosen)}
         keys["data"] = _located(party.datasets)
         files[f"parties/{name}/party.toml"] = _PARTY_HEADER + tomli_w.dumps(keys)
     for name, text in files.items():

@@ -102,7 +102,7 @@ def _output_folder(job: Job) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        if not checkpoint.exists():
+        if not checkpoint.exists() and not (folder / "manifest.json").exists():
             for path in new:
                 if path.parent == out:
                     shutil.rmtree(path, ignore_errors=True)

@@ -21,6 +21,7 @@ from flwr_vfl.models.passes import forward_frozen
 from flwr_vfl.protocol.matching import prove_ids
 from flwr_vfl.protocol.messages import Match, Predict
 from flwr_vfl.protocol.refusals import Refusal
+from flwr_vfl.settings import suggest
 from flwr_vfl.strategies import logger
 from flwr_vfl.strategies.arrivals import Screen, match_ids, read_embeddings
 from flwr_vfl.strategies.federation import Federation
@@ -48,12 +49,16 @@ def predict_on_grid(
     options = PredictionSettings.parse(settings, "the prediction settings")
     model = load_model(Path(store).expanduser(), options)
     table = read_table(rows, model.settings, name="the rows to score")
-    return score_rows(grid, model, table, options)
+    try:
+        return score_rows(grid, model, table, options)
+    except PartyError as error:
+        hint = "To predict without that party, list it under 'without'."
+        raise PartyError(f"{error} {hint}", error.party, error.code) from None
 
 
 def load_model(store: Path, options: PredictionSettings) -> ServerModel:
     """Return the stored model with the settings that a prediction may change."""
-    changed = (options.model_fields_set | CONNECTION) - {"certify", "timeout"}
+    changed = (options.model_fields_set | CONNECTION) - {"certify", "timeout", "without"}
     overrides = {name: getattr(options, name) for name in changed}
     model = ServerModel.load(model_folder(store, options.model), overrides)
     if options.certify and (model.task.is_regression or model.settings.defense != "rvfr"):
@@ -73,7 +78,10 @@ def score_rows(
 ) -> pd.DataFrame:
     """Return the predictions for `table`, asking only the `reachable` parties if given."""
     manifest = model.manifest
-    asked = [party for party in manifest.parties if party in set(reachable or manifest.weights)]
+    for name in set(options.without) - set(manifest.weights):
+        raise InputError(f"'without' names no party '{name}'. {suggest(name, [*manifest.weights])}")
+    wanted = set(reachable or manifest.weights) - set(options.without)
+    asked = [party for party in manifest.parties if party in wanted]
     federation = Federation(grid, asked, model.settings, options.timeout)
     # Sorted, so that the order of the label holder's file tells the parties nothing.
     order = np.argsort(table.ids, kind="stable")

@@ -36,7 +36,7 @@ class JobRows:
         target, values = labels.target, labels.values
         outputs = len(target.classes) or len(target.columns)
         self.task = Task(target.kind, outputs, settings.threshold)
-        teaching = self._protect(settings.label_epsilon, secret)
+        teaching = self._protect(settings.label_epsilon, settings.dataset, secret)
         split = labels.split
         if split is None:
             strata = None if self.task.is_regression else teaching
@@ -74,7 +74,7 @@ class JobRows:
             digest.update(self.labels.features.digest().encode())
         return digest.hexdigest()
 
-    def _protect(self, epsilon: float | None, secret: bytes) -> np.ndarray:
+    def _protect(self, epsilon: float | None, dataset: str, secret: bytes) -> np.ndarray:
         if epsilon is None:
             return self.labels.values
         if self.task.is_regression:
@@ -82,5 +82,7 @@ class JobRows:
                 "label_epsilon flips each label to another class, and a regression target has no "
                 "classes. Cut the target into classes, or leave label_epsilon out."
             )
-        key = derive_key(secret, "flips")
+        # Two sets of labels under the same coins would differ only where both are true.
+        target = self.labels.target
+        key = derive_key(secret, "flips", dataset, *target.columns, *target.classes)
         return flip_labels(self.labels.values, self.ids.tolist(), self.task.outputs, epsilon, key)

@@ -101,6 +101,7 @@ class PredictionSettings(ReadOptions, Connection):
     model: Name = "default"
     dataset: Name = "train"
     certify: bool = False
+    without: Names = ()
     threshold: float = Field(default=0.5, gt=0, lt=1)
     head: Plugin = Reference(use="mlp")
     hooks: tuple[Plugin, ...] = ()

@@ -12,6 +12,8 @@ from flwr.clientapp import ClientApp
 from flwr_vfl import VflError, server_app, storage
 from flwr_vfl.cli import main
 from flwr_vfl.clients.app import add_file_handlers
+from flwr_vfl.clients.config import load_party
+from flwr_vfl.clients.settings import PRESETS
 from flwr_vfl.protocol.envelope import MATCH
 from flwr_vfl.runtimes.local import LocalGrid
 from flwr_vfl.settings import read_toml
@@ -130,3 +132,12 @@ def test_a_party_reads_what_it_released_and_refused(out, capsys):
         "A run asked to predict, and 'allow' is 'train'.",
     ):
         assert any(line.endswith(end) for line in lines), lines
+
+
+def test_a_party_can_tighten_the_preset_that_was_written_for_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert command(f"{NEW} --set party.privacy=moderate --set party.max_versions=50") == 0
+    file = tmp_path / "out" / "parties" / "a" / "party.toml"
+    file.write_text(file.read_text().replace("moderate", "strict"))
+    party = load_party(file).party
+    assert (party.noise, party.max_versions) == (PRESETS["strict"]["noise"], 50)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
-from flwr_vfl import Hook, VflError, predict, train
+from flwr_vfl import Hook, VerticalStrategy, VflError, predict, train
 from tests.federations import party_weights, tables
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -95,3 +95,24 @@ def test_an_unfinished_training_resumes_only_with_the_parties_it_began_with(tmp_
     with pytest.raises(VflError, match=r"the party 'a' has other settings \(width\)"):
         train(**keys, party={"width": 4})
     assert train(**keys)["rows"] == 60
+
+
+def test_an_interruption_after_the_last_round_keeps_the_model(tmp_path, monkeypatch):
+    start = VerticalStrategy.start
+
+    def interrupted(*arguments, **settings):
+        start(*arguments, **settings)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(VerticalStrategy, "start", interrupted)
+    keys = tables(60, "a")
+    with pytest.raises(KeyboardInterrupt):
+        train(**keys, **BRIEF, out=tmp_path / "out")
+    assert len(predict(tmp_path / "out", keys["parties"])) == 60
+
+
+def test_a_stricter_preset_at_prediction_is_not_ignored(tmp_path):
+    keys = tables(60, "a")
+    train(**keys, **BRIEF, out=tmp_path, party={"privacy": "moderate"})
+    with pytest.raises(VflError, match="width"):
+        predict(tmp_path, {"a": {"data": keys["parties"]["a"], "privacy": "strict"}})

@@ -135,6 +135,7 @@ def test_a_store_with_another_secret_is_refused_by_name(network):
     shutil.copy(stores / "a" / "secret.safetensors", stores / "b")
     with pytest.raises(PartyError, match="party 'b' differs: its store is from another model"):
         predict(network)
+    assert set(predict(network, without=["b"])["missing"]) == {"b"}
 
 
 def test_a_checkpoint_resumes_only_the_same_job(network):

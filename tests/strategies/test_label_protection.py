@@ -88,3 +88,16 @@ def test_regression_is_refused_with_the_reason(tmp_path):
     keys["labels"]["y"] = keys["parties"]["a"]["x0"]
     with pytest.raises(InputError, match="a regression target has no classes"):
         train(**keys, out=tmp_path, label_epsilon=EPSILON)
+
+
+def test_two_trainings_in_one_store_do_not_give_away_each_others_true_labels(tmp_path):
+    keys = tables(2000, "a")
+    first = rows_of(make_job(keys, tmp_path, label_epsilon=EPSILON))
+    renamed = {"labels": keys["labels"].assign(y=1 - keys["labels"]["y"])}
+    others = [
+        make_job(keys, tmp_path, label_epsilon=EPSILON, positive="0"),
+        make_job(keys | renamed, tmp_path, label_epsilon=EPSILON, dataset="later"),
+    ]
+    for other in others:
+        differs = first.teaching != rows_of(other).teaching
+        assert (first.teaching == first.targets)[differs].float().mean() < 0.95
