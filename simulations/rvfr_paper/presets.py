@@ -22,8 +22,10 @@ class Preset:
         if method not in PAPER_METHODS:
             return {"defense": method, "party": recipe.party}
         descent = {"optimizer": self.optimizer, "learning_rate": self.learning_rate}
+        # The gradients are those of a batch's mean loss, and the variance is for one row's own.
+        variance = recipe.variance / recipe.batch_size**2
         hooks = {
-            "laplace": [{"use": "laplace", "settings": {"variance": recipe.variance}}],
+            "laplace": [{"use": "laplace", "settings": {"variance": variance}}],
             "sparsify": [{"use": "sparsify", "settings": {"sparsity": recipe.sparsity}}],
         }
         return descent | {
