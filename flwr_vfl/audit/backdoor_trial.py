@@ -13,6 +13,7 @@ from flwr_vfl.attacks.backdoors import Backdoor
 from flwr_vfl.clients.settings import Party
 from flwr_vfl.data.labels import read_labels
 from flwr_vfl.data.splitting import TEST, TRAIN
+from flwr_vfl.errors import InputError
 from flwr_vfl.jobs.job import Job
 from flwr_vfl.jobs.prediction import predict
 from flwr_vfl.jobs.training import run_job
@@ -37,6 +38,8 @@ class BackdoorTrial:
         known = labels.ids[(split == TRAIN) & (labels.values == target)]
         self._known = known[:_KNOWN_ROWS].tolist()
         others = np.flatnonzero((split == TEST) & (labels.values != target))
+        if not len(others) or not len(known):
+            raise InputError("One class is too rare to judge a backdoor by.")
         self._victims = np.random.default_rng(0).permutation(labels.written_ids[others])
         self._victims = self._victims[:_TRIGGERED_ROWS]
         only_ids = self._victims, np.zeros((len(self._victims), 1))

@@ -10,6 +10,7 @@ from flwr_vfl.audit.backdoor_trial import BackdoorTrial
 from flwr_vfl.audit.privacy.cases import job_case
 from flwr_vfl.audit.section import Section, Verdict, render, unlogged
 from flwr_vfl.data.labels import Target
+from flwr_vfl.errors import InputError
 from flwr_vfl.jobs.job import Job
 from flwr_vfl.strategies import logger
 from flwr_vfl.strategies.model import Manifest, model_folder
@@ -40,14 +41,19 @@ def audit_backdoors(folder: Path, settings: StrategySettings) -> Section:
         job = Job.parse(keys | {"rounds": min(_ROUNDS, case.keys["rounds"])}, "the audit's copy")
         defense = "rvfr" if own == "undefended" else settings.defense
         findings |= {"target": classes[0], "rows": len(case.keys["labels"]), "rounds": job.rounds}
-        for title, kind in BACKDOORS.items():
-            logger.info("Planting a backdoor by %s", title)
-            findings["attacks"][title] = {
-                side: _plant(job, kind, name)
-                for side, name in (("undefended", "none"), ("defended", defense))
+        try:
+            findings["attacks"] = {
+                title: _compare(job, title, kind, defense) for title, kind in BACKDOORS.items()
             }
+        except InputError as error:
+            findings["skipped"] = [f"A sample of the rows does not allow it: {error}"]
     html = render("backdoors.html", **findings)
     return Section("backdoors", findings, html, _verdicts(findings, settings.trusted))
+
+
+def _compare(job: Job, title: str, kind: type[Backdoor], defense: str) -> dict[str, Any]:
+    logger.info("Planting a backdoor by %s", title)
+    return {"undefended": _plant(job, kind, "none"), "defended": _plant(job, kind, defense)}
 
 
 def _plant(job: Job, kind: type[Backdoor], defense: str) -> dict[str, Any]:
@@ -77,7 +83,7 @@ def _verdicts(findings: dict[str, Any], trusted: Sequence[str]) -> list[Verdict]
         ]
         return max([(0.0, ""), *turned])
 
-    if worst("undefended")[0] <= _BENDS and worst("defended")[0] <= _BENDS:
+    if worst("undefended")[0] <= _HOLDS and worst("defended")[0] <= _HOLDS:
         text = "No backdoor worked even without a defence, so this audit says nothing about them."
         return [Verdict("caution", text)]
     turned, party = worst(findings["model_is"])
@@ -86,7 +92,7 @@ def _verdicts(findings: dict[str, Any], trusted: Sequence[str]) -> list[Verdict]
     )
     if turned <= _HOLDS:
         return [Verdict("good", f"{text}. No action is needed.")]
-    advice = "Train only with parties you trust, or act on certified predictions only."
+    advice = "Train only with parties you trust."
     if findings["model_is"] == "undefended":
         advice = "This model has no defence: train it again with --defense rvfr."
     return [Verdict("caution" if turned <= _BENDS else "bad", f"{text} ('{party}'). {advice}")]

@@ -7,12 +7,13 @@ from matplotlib.figure import Figure
 
 from flwr_vfl.audit.section import Section, Verdict, picture, plain, render
 from flwr_vfl.audit.trials import ATTACKS, Trial, held_out, refitted
+from flwr_vfl.errors import InputError
 from flwr_vfl.models.task import METRIC_NAMES
 from flwr_vfl.strategies import logger
 from flwr_vfl.strategies.frozen import Embedded
 from flwr_vfl.strategies.model import ServerModel
 
-_ROWS = 1000
+_FEWEST_ROWS, _ROWS = 5, 1000
 # The share of the model's gain over guessing that must survive an attack.
 _HOLDS, _BENDS = 0.9, 0.6
 
@@ -20,6 +21,11 @@ _HOLDS, _BENDS = 0.9, 0.6
 def audit_robustness(model: ServerModel, data: Embedded) -> Section:
     """Return the scores under every inference-time attack, with each party as the attacker."""
     rows, task = held_out(data, _ROWS), model.task
+    if len(rows) < _FEWEST_ROWS:
+        raise InputError(
+            f"The model kept {len(rows)} held-out rows, and an audit needs {_FEWEST_ROWS}. Train "
+            "it with a larger test_share."
+        )
     is_defended = model.pipeline.changes_features
     other = refitted(model, data, "none" if is_defended else "rvfr")
     sides = (
@@ -50,10 +56,10 @@ def audit_robustness(model: ServerModel, data: Embedded) -> Section:
     }
     label = METRIC_NAMES[metric]
     html = render("robustness.html", label=label, chart=picture(_chart(findings)), **findings)
-    return Section("robustness", findings, html, _verdicts(findings))
+    return Section("robustness", findings, html, _verdicts(findings, guess))
 
 
-def _verdicts(findings: dict[str, Any]) -> list[Verdict]:
+def _verdicts(findings: dict[str, Any], guessing: dict[str, float]) -> list[Verdict]:
     metric, side, guess = findings["metric"], findings["model_is"], findings["guessing"]
     clean, label = findings["clean"][side].get(metric, 0.0), METRIC_NAMES[metric]
     parties = [party for party in findings["attacks"] if party not in findings["trusted"]]
@@ -81,7 +87,7 @@ def _verdicts(findings: dict[str, Any]) -> list[Verdict]:
     )
     careful = (
         "Where a decision matters, predict with --certify and act on certified rows only."
-        if (findings["certified_accuracy"] or 0) > guess and metric == "accuracy"
+        if (findings["certified_accuracy"] or 0) > guessing.get("accuracy", 1)
         else "The others cannot check what it says, so use this model only with parties you trust."
     )
     return [

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from flwr_vfl.attacks.adaptive import AdaptiveAttack
+from flwr_vfl.attacks.adaptive import AdaptiveAttack, always_overrules
 from flwr_vfl.attacks.lies import Lie, Noise, Scale, SignFlip
 from flwr_vfl.clients.hooks import PartyContext
 from flwr_vfl.data.splitting import TEST, TRAIN, VALIDATION
@@ -49,10 +49,11 @@ class Trial:
     def __init__(
         self, model: ServerModel, data: Embedded, rows: Embedded, *, certify: bool = False
     ) -> None:
-        self.model, self.rows, self._certify = model, rows, certify
+        self.model, self.rows = model, rows
         self._known = data.part(TRAIN)
-        clean = model.predict(rows.blocks, rows.mask, certify=certify)
-        self._clean = clean
+        # Asking for certificates changes no answer of a model that always overrules.
+        self._certify = certify or (always_overrules(model) and not model.task.is_regression)
+        clean = self._clean = model.predict(rows.blocks, rows.mask, certify=self._certify)
         self.clean = model.task.measure(clean.scores, rows.targets)
         self.clean["named"] = float(clean.suspects.any(1).double().mean())
 
@@ -63,7 +64,7 @@ class Trial:
         ``certificates_broken`` counts rows that were certified, and whose class changed.
         """
         columns = torch.tensor([party in liars for party in self.rows.blocks])
-        results = []
+        results, broken = [], []
         for blocks, mask in self._variants(attack, liars, columns.to(self.rows.mask.device)):
             task, outcome = self.model.task, self.model.predict(blocks, mask, certify=self._certify)
             result = task.measure(outcome.scores, self.rows.targets)
@@ -74,13 +75,14 @@ class Trial:
             if self._clean.certified is not None:
                 changed = task.decide(outcome.scores) != task.decide(self._clean.scores)
                 # On a row that already lacks other parties, these liars exceed the allowance.
-                trusted = torch.tensor([party in self.model.trusted for party in blocks])
-                allowed = self.rows.mask[:, ~columns & ~trusted].all(1)
-                result["certificates_broken"] = int(
-                    (changed & self._clean.certified & allowed).sum()
-                )
+                allowed = self.rows.mask[:, ~columns].all(1) & self._clean.certified
+                broken += [int((changed & allowed).sum())]
             results.append(result)
-        return min(results, key=self.score)
+        worst = min(results, key=self.score)
+        is_allowed = len(liars) <= self.model.settings.liars and not {*liars} & {
+            *self.model.trusted
+        }
+        return worst | {"certificates_broken": max(broken)} if broken and is_allowed else worst
 
     def certified(self) -> float | None:
         """Return the share of rows that are right and certified, if the model certifies."""

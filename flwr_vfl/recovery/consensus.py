@@ -80,11 +80,10 @@ class Panels:
         """Return ``[n]``: whether every hypothesis that could be the true one holds.
 
         A party that is absent has used up part of the allowance (Eq. 6), so only hypotheses that
-        name it could be true.
+        name it could be true. None names a trusted party, so a row that lacks one is not certified.
         """
-        absent = ~mask & self._suspect.to(mask.device)
-        possible = absent.float() @ (~self.accused).float().T.to(mask.device) == 0
-        allowed = possible.any(1) & (absent.sum(1) <= self.liars)
+        possible = (~mask).float() @ (~self.accused).float().T.to(mask.device) == 0
+        allowed = possible.any(1) & ((~mask).sum(1) <= self.liars)
         return allowed & ((verdicts != ABSTAIN) | ~possible).all(1)
 
     def ranges(self, values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:

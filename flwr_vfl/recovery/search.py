@@ -183,6 +183,9 @@ class SearchPurifier(nn.Module):
         scores = torch.where(memorised, _UNSEEN_MARGIN * scores, scores)
         for party in self.candidates:
             own, judged = mask[:, party] & fresh, mask[:, party] & (fresh | few[strata])
+            if not own.any():
+                # Or a party could switch its alarm off by withholding the held-out rows.
+                own = judged = mask[:, party]
             if own.any():
                 overall = quantile(scores[own, party], 1 - false_alarms / len(self.candidates))
                 by_stratum = largest_quantile(scores[judged, party], strata[judged], 0.9)

@@ -16,10 +16,14 @@ HEADER = ("clean", *ATTACKS, "certified", "liar named", "named when honest")
 
 def worst_case(targets: Sequence[Target], liars: Sequence[Sequence[str]]) -> list[str]:
     """Return the cells of `HEADER`: the worst choice of `liars` for each model, then the mean."""
-    results = {
-        attack: [[target.attack(attack, *chosen) for chosen in liars] for target in targets]
-        for attack in ATTACKS
-    }
+    results: dict[str, list[list[dict[str, float]]]] = {attack: [] for attack in ATTACKS}
+    for target in targets:
+        for attack in ATTACKS[:-1]:
+            results[attack].append([target.attack(attack, *chosen) for chosen in liars])
+        # Colluders are too many to try all, so the adaptive attack takes those who swap best.
+        best = min(zip(results["swap x1"][-1], liars, strict=True), key=lambda r: r[0]["score"])[1]
+        tried = liars if len(best) == 1 else [best]
+        results["adaptive"].append([target.attack("adaptive", *chosen) for chosen in tried])
 
     def worst(attack: str, figure: str) -> str:
         return percent(min(result[figure] for result in model) for model in results[attack])

@@ -110,3 +110,9 @@ def test_shapley_values_share_a_joint_gain_and_give_nothing_to_a_bystander(playe
         return 2.0 * (0 in present) + 1.0 * ({0, 1} <= present)
 
     assert shapley_values(value, players) == pytest.approx([2.5, 0.5] + [0] * (players - 2))
+
+
+def test_a_model_without_held_out_rows_is_refused(tmp_path, quick, capsys):
+    train(**tables(40), out=tmp_path, rounds=1, test_share=0, validation_share=0, defense="none")
+    assert audit(tmp_path) == 2
+    assert "larger test_share" in capsys.readouterr().err

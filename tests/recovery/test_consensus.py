@@ -66,3 +66,10 @@ def test_without_an_honest_majority_there_is_no_panel(parties, liars):
 
 def test_many_parties_need_no_more_panels_than_six():
     assert len(Panels([True] * 32, 1)) == len(Panels([True] * 6, 1)) == 15
+
+
+def test_a_row_that_lacks_a_trusted_party_is_not_certified():
+    panels = Panels([True, True, True, False], 1)
+    mask = torch.tensor([[1, 1, 1, 1], [1, 1, 1, 0]], dtype=torch.bool)
+    verdicts = panels.verdicts(torch.zeros(2, len(panels), dtype=torch.long), mask)
+    assert panels.certified(verdicts, mask).tolist() == [True, False]

@@ -190,7 +190,8 @@ def test_consensus_keeps_a_value_near_what_the_honest_parties_say():
     hook, (blocks, labels), task = Consensus(), views(600), Task("regression", 1)
     values = labels[:, None] - 1.5
     fit(hook, blocks, values, task=task)
-    hook.after_head(values, context("calibrate", blocks, task, targets=values))
+    hook.after_head(values, calibration := context("calibrate", blocks, task, targets=values))
+    assert "standard deviations of the target wide" in calibration.notes[0]
     steered = hook.after_head(values + 100, context("predict", lying(blocks, "a", 10), task))
     assert (steered - values).abs().median() < 0.5
 
@@ -227,3 +228,22 @@ def test_a_restored_hook_gives_the_same_answers(request, name):
         lambda h: h.after_head(torch.eye(4)[labels.roll(1)], context("predict", sent)),
     ):
         assert torch.equal(answer(restored), answer(hook))
+
+
+def test_a_party_that_withholds_the_validation_rows_keeps_its_alarm():
+    hook, (blocks, labels) = SearchPurification(), views(600)
+    mask = torch.ones(600, 4, dtype=torch.bool)
+    mask[420:, 1] = False
+    fit(hook, blocks, labels, mask=mask)
+    assert hook.purifier.thresholds.isfinite().all()
+
+
+def test_the_panels_do_not_depend_on_what_earlier_hooks_drew():
+    blocks, labels = views(60, "abc")
+    scores = []
+    for draws in (1, 50):
+        fitting = context("fit", blocks, targets=labels, is_validation=torch.arange(60) >= 50)
+        torch.rand(draws, generator=fitting.generator)
+        (hook := Consensus()).fit(blocks, fitting)
+        scores.append(hook.panel_scores(blocks, fitting.mask))
+    assert torch.equal(*scores)

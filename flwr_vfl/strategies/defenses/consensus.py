@@ -67,7 +67,9 @@ class Consensus(FittedHook):
         joined, _ = self.begin_fit(context.received, context)
         mask, targets = context.received_mask, context.targets
         assert targets is not None
-        features, key = self.scaler(joined, mask), draw_seed(context.generator).to_bytes(4)
+        # Not a draw: how many came before it depends on which rows a liar claims to hold.
+        key = context.generator.initial_seed().to_bytes(8)
+        features = self.scaler(joined, mask)
         for index, members in enumerate(self.panels.members):
             generator = derive_generator(key, index)
             held, columns = mask[:, members].any(1), self._own.columns[index]
@@ -195,6 +197,13 @@ class Consensus(FittedHook):
             ]
             self._own.slack.copy_(torch.stack(slack).view_as(self._own.slack))
             self._own.enforced.fill_(self.overrule != "never")
+            room = (high - low + 2 * self._own.slack).nan_to_num(posinf=torch.nan).nanmedian(0)[0]
+            if self.overrule != "never" and room.isfinite().any():
+                context.notes.append(
+                    "Without one of the parties, the others pin a value down only to a range "
+                    f"{room.nan_to_num().max():.1f} standard deviations of the target wide. A "
+                    "careful lie from that party can move the prediction within it."
+                )
         if not self._own.enforced.any():
             return scores
         # Any two ranges share a panel's value, so together they always leave room.
