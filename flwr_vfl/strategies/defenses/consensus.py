@@ -134,7 +134,10 @@ class Consensus(FittedHook):
             verdicts = verdicts.where(self._own.enforced, ABSTAIN)
         if task.kind == "multiclass":
             undecided = (verdicts == ABSTAIN).all(1, keepdim=True)
-            nearest = self._nearest(panels, heard & context.mask, decided)
+            # Liars can make the purifier drop the honest. Its word counts only where absences
+            # have used up the allowance, so that a hypothesis may include a liar.
+            whole = mask.all(1, keepdim=True)
+            nearest = self._nearest(panels, heard & (context.mask | whole), decided)
             verdicts = torch.where(undecided, nearest, verdicts)
         verdict, hypothesis = verdicts.max(1)
         overruled = ((verdict != ABSTAIN) & (verdict != decided))[:, None]
