@@ -15,7 +15,6 @@ from flwr_vfl.strategies.frozen import Embedded
 from flwr_vfl.strategies.model import ServerModel
 from flwr_vfl.strategies.summary import score_alone
 
-_ROWS = 2000
 _EXACT_UP_TO = 7
 _EVALUATIONS = 400
 
@@ -39,7 +38,7 @@ def shapley_values(value: Callable[[frozenset[int]], float], players: int) -> li
 
 def audit_contributions(model: ServerModel, data: Embedded) -> Section:
     """Return each party's score alone, the score lost without it, and its Shapley value."""
-    rows, task, names = held_out(data, _ROWS), model.task, model.manifest.parties
+    rows, task, names = held_out(data), model.task, model.manifest.parties
     metric = (
         task.headline if task.headline in task.measure(*_predicted(model, rows)) else "accuracy"
     )

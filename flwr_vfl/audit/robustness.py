@@ -13,14 +13,14 @@ from flwr_vfl.strategies import logger
 from flwr_vfl.strategies.frozen import Embedded
 from flwr_vfl.strategies.model import ServerModel
 
-_FEWEST_ROWS, _ROWS = 5, 1000
+_FEWEST_ROWS = 5
 # The share of the model's gain over guessing that must survive an attack.
 _HOLDS, _BENDS = 0.9, 0.6
 
 
 def audit_robustness(model: ServerModel, data: Embedded) -> Section:
     """Return the scores under every inference-time attack, with each party as the attacker."""
-    rows, task = held_out(data, _ROWS), model.task
+    rows, task = held_out(data), model.task
     if len(rows) < _FEWEST_ROWS:
         raise InputError(
             f"The model kept {len(rows)} held-out rows, and an audit needs {_FEWEST_ROWS}. Train "

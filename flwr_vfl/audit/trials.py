@@ -38,7 +38,7 @@ def refitted(
     return other
 
 
-def held_out(data: Embedded, most: int) -> Embedded:
+def held_out(data: Embedded, most: int = 2000) -> Embedded:
     """Return up to `most` test rows, or validation rows if the job kept no test rows."""
     return (data.part(TEST) if len(data.part(TEST)) else data.part(VALIDATION))[:most]
 
