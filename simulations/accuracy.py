@@ -11,10 +11,10 @@ from sklearn.metrics import get_scorer
 from flwr_vfl import Job
 from flwr_vfl.data.labels import read_labels
 from flwr_vfl.data.splitting import TEST, TRAIN
+from flwr_vfl.models.task import HEADLINES
 from flwr_vfl.strategies.rows import JobRows
 from simulations.federations import TARGETS, arguments, federation, print_row, trained
 
-_HEADLINES = ("auc", "r2", "accuracy")
 _TABLES = ("credit", "bank", "housing")
 _SHARE = 0.3
 
@@ -28,7 +28,7 @@ def full_overlap(data: Path, work: Path, name: str, seeds: list[int]) -> None:
         ]
         for defense in ("rvfr", "none")
     }
-    metric = next(metric for metric in _HEADLINES if metric in runs["none"][0]["test"])
+    metric = HEADLINES[runs["none"][0]["task"]]
     scores = (mean(run["test"][metric] for run in runs[defense]) for defense in ("none", "rvfr"))
     exchanges = max(run["exchanges"] for run in (*runs["none"], *runs["rvfr"]))
     times = (mean(run[clock] for run in runs["rvfr"]) for clock in ("seconds", "cpu_seconds"))

@@ -70,10 +70,10 @@ def step_head(
     `dropout` is the share of the features to replace by their mean.
     """
     features, targets = train
-    centre = features.mean(0)
+    centre = features.mean(0) if dropout else None
     for batch in batches:
         inputs = features[batch]
-        if dropout:
+        if centre is not None:
             inputs = centre + nn.functional.dropout(inputs - centre, dropout)
         optimizer.zero_grad()
         task.losses(forward_training(head, inputs), targets[batch]).mean().backward()

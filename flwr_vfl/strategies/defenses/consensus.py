@@ -39,8 +39,9 @@ class Consensus(FittedHook):
     """Bound the liars' influence by a rule that nothing they send in training can loosen.
 
     `flwr_vfl.recovery.consensus` has the rule and its proof. A class that holds under some
-    hypothesis is the prediction, and otherwise the head decides. A value is kept within the range
-    that each hypothesis's panels give, widened until it covers 99% of the validation targets.
+    hypothesis is the prediction, and otherwise the head decides, unless among many classes it is
+    far from every hypothesis. A value is kept within the range that each hypothesis's panels give,
+    widened until it covers 99% of the validation targets.
 
     Parameters
     ----------
@@ -172,10 +173,8 @@ class Consensus(FittedHook):
         cheap = (mistakes <= _TOLERATED_MISTAKES) | (cost <= _TOLERATED_COST)
         price = f"would cost up to {100 * cost.max():.1f} points of balanced accuracy"
         if context.task.kind == "binary" and is_rare(counts).any():
-            cheap, price = (
-                cheap & False,
-                "could hide the rare class, which has too few rows to tell",
-            )
+            cheap = torch.zeros_like(cheap)
+            price = "could hide the rare class, which has too few rows to tell"
         self._own.enforced.copy_((cheap | (self.overrule == "always")) & (self.overrule != "never"))
         exempt = self.panels.accused[~self._own.enforced.cpu()].any(0)
         names = [party for party, free in zip(context.parties, exempt, strict=True) if free]
