@@ -5,6 +5,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
 
 from flwr_vfl.clients.limits import NormClip
 from flwr_vfl.clients.settings import PartySettings
@@ -24,7 +25,8 @@ _AUTOMATIC: dict[object, Literal["input", "cut"]] = {
     "resnet": "cut",
 }
 _DECORRELATION_ROWS = 256
-_QUIET_START, _NOISY_STRIDE = 0.1, 0.3
+_QUIET_START = 0.1
+_CLIPPED_STRIDE, _CONVOLUTION_STRIDE = 0.3, 2.0
 
 
 def build_bottom(settings: PartySettings, example: Tensor, secret: bytes) -> nn.Module:
@@ -63,9 +65,10 @@ def build_learner(
 ) -> Learner:
     """Return what trains `bottom`, with the optimiser and the penalty that the settings name."""
     learner = Learner(bottom, _optimizer(settings, bottom, example), key, _penalty(settings))
-    if settings.noise and settings.clip:
-        # Steps in proportion to a quiet start would never rise above the noise.
-        learner.stride = _NOISY_STRIDE * settings.clip
+    if settings.clip:
+        learner.stride = _CLIPPED_STRIDE * settings.clip
+    elif any(isinstance(layer, _ConvNd) for layer in bottom.modules()):
+        learner.stride = _CONVOLUTION_STRIDE
     return learner
 
 

@@ -150,7 +150,8 @@ class Training:
     def _forward(self) -> tuple[PartyContext, Tensor]:
         assert self._batch is not None
         ids = [self._ids[row] for row in self._batch.tolist()]
-        context = self.model.prepare("train", ids, self._inputs[self._batch])
+        inputs = self._inputs.index_select(0, self._batch.to(self._inputs.device))
+        context = self.model.prepare("train", ids, inputs)
         return context, self._learner.forward(context.inputs, self.model.step)
 
     def _receive(self, gradient: Tensor, context: PartyContext) -> Tensor:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 
 from flwr_vfl.models.passes import (
     batch_size_for,
@@ -18,8 +17,7 @@ from flwr_vfl.randomness import derive_generator, derive_seed, seeded
 
 _MIN_LOCAL_STEPS = 100
 _MOST_LOCAL_ROWS = 250_000
-_LONGEST_STEP = 2.0
-_CONVOLUTION_STRIDE = 2.0
+_LONGEST_STEP = 4.0
 _WIDEST_WHITENED = 256
 
 
@@ -35,14 +33,15 @@ class Learner:
     penalty : callable, optional
         Maps a batch's inputs and embeddings to a term that is added to the local loss.
     stride : float
-        The least that ``std(h)`` counts as in `follow`.
+        The least that ``std(h)`` counts as in `follow`. Untrained embeddings hardly vary, and
+        steps in proportion to them would take several more rounds.
     """
 
     module: nn.Module
     optimizer: torch.optim.Optimizer
     key: bytes
     penalty: Callable[[Tensor, Tensor], Tensor] | None = None
-    stride: float = 1e-3
+    stride: float = 0.25
 
     def follow(
         self,
@@ -52,7 +51,7 @@ class Learner:
         rate: float,
         embeddings: Tensor | None = None,
     ) -> None:
-        """Take the epoch schedule's local steps towards ``h - std(h) * g / rms(g)``.
+        """Take the epoch schedule's local steps towards ``h - std(h) * whitened(g)``.
 
         Parameters
         ----------
@@ -77,10 +76,9 @@ class Learner:
             embeddings = forward_frozen(self.module, inputs)
         spread = embeddings.var(0, correction=0).mean().sqrt().clamp_min(self.stride)
         steps = (gradient / size).to(embeddings.dtype)
-        if self._is_convolutional and steps.shape[1] <= _WIDEST_WHITENED:
-            # Their first embeddings hardly vary, and tell few classes apart. Short steps along
-            # the plain gradient would take several times as many rounds.
-            steps, spread = _whitened(steps), spread.clamp_min(_CONVOLUTION_STRIDE)
+        if steps.shape[1] <= _WIDEST_WHITENED:
+            # The plain gradient is mostly about the few classes that are already told apart.
+            steps = _whitened(steps)
         # Once most rows are fitted, the few that are not would get steps of many deviations.
         lengths = steps.square().mean(1, keepdim=True).sqrt()
         targets = embeddings - spread * steps * (_LONGEST_STEP / lengths).clamp(max=1)
@@ -99,10 +97,6 @@ class Learner:
                 self.optimizer.zero_grad()
                 loss.backward()
                 self.optimizer.step()
-
-    @property
-    def _is_convolutional(self) -> bool:
-        return any(isinstance(layer, _ConvNd) for layer in self.module.modules())
 
     def forward(self, inputs: Tensor, version: int) -> Tensor:
         """Run the batch schedule's forward pass. The same version draws the same dropout."""

@@ -29,9 +29,9 @@ def encode(tensor: Tensor, encoding: Encoding) -> Array:
     if encoding == "lossless" or tensor.ndim != 2 or not tensor.is_floating_point() or 0 in shape:
         values = tensor.numpy()
         return Array(dtype=values.dtype.name, shape=shape, stype=_RAW, data=values.tobytes())
-    rows = tensor.numpy().astype(np.float32, copy=False)
+    rows, largest = tensor.float().numpy(), tensor.float().abs().amax(1).numpy()
     # A scale is the upper half of a float32 (a bfloat16), rounded up so that no value overflows.
-    halves = (np.abs(rows).max(1).view(np.uint32).clip(max=0x7F800000) + 0xFFFF) >> 16
+    halves = (largest.view(np.uint32).clip(max=0x7F800000) + 0xFFFF) >> 16
     with np.errstate(invalid="ignore", divide="ignore"):
         units = rows / _scales(halves)
     units[~np.isfinite(units)] = 0

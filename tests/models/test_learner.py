@@ -27,10 +27,7 @@ def test_embeddings_that_are_known_change_nothing(monkeypatch, quick, most_rows)
     torch.testing.assert_close(moved(mlp, known=True), moved(mlp))
 
 
-def test_only_a_convolutional_bottom_follows_weak_directions_as_far_as_strong_ones():
-    def balance(bottom):
-        strong, weak = -(moved(bottom) * GRADIENT).mean(0) / GRADIENT.std(0)
-        assert strong > 0
-        return weak / strong
-
-    assert balance(mlp) < 0.25 < 0.5 < balance(cnn)
+@pytest.mark.parametrize("bottom", [mlp, cnn])
+def test_a_bottom_follows_weak_directions_about_as_far_as_strong_ones(bottom):
+    strong, weak = -(moved(bottom) * GRADIENT).mean(0) / GRADIENT.std(0)
+    assert 0 < 0.5 * strong < weak
