@@ -11,17 +11,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from flwr_vfl.recovery.alarms import Alarms
 from flwr_vfl.recovery.blocks import block_norms, expand_mask
 from flwr_vfl.recovery.masked import MaskedAutoencoder
-from flwr_vfl.recovery.scaling import ENOUGH_FOR_A_STRATUM, is_rare, largest_quantile, quantile
+from flwr_vfl.recovery.scaling import quantile
 
 _MOST_ROWS = 30_000
 _MOST_SETS = 32
 _MOST_PASSES = 8
 _CHUNK = 8192
 _STACKED_ROWS = 256
-_UNSEEN_MARGIN = 2.0
-_MUCH_ABSENT, _THIN_ALARM = 0.25, 3.0
 
 
 class SearchPurifier(nn.Module):
@@ -39,15 +38,14 @@ class SearchPurifier(nn.Module):
     """
 
     whitening: Tensor
-    thresholds: Tensor
 
     def __init__(self, widths: Sequence[int], suspect: Sequence[bool], liars: int) -> None:
         super().__init__()
         self.widths, self.liars = list(widths), liars
         self.candidates = [party for party, may_lie in enumerate(suspect) if may_lie]
         self.autoencoder = MaskedAutoencoder(widths)
+        self.alarms = Alarms(suspect)
         self.register_buffer("whitening", torch.eye(sum(widths)))
-        self.register_buffer("thresholds", torch.full((len(widths),), torch.inf))
 
     @torch.no_grad()
     def fit(
@@ -76,18 +74,21 @@ class SearchPurifier(nn.Module):
         calibration = _sample(held_out, strata, generator) if held_out.any() else rows
         fitted, clean = bounded[rows], mask[rows]
         both = torch.cat([calibration, rows])
+        fresh = torch.arange(len(both), device=both.device) < len(calibration)
         steps = min(400, max(100, len(rows) // 20))
 
         def hide(present: Tensor) -> Tensor:
             draws = torch.rand(present.shape, generator=generator).to(present.device)
             return present & (draws > min(0.4, 1.5 / len(self.widths)))
 
+        def misfits(chosen: Tensor, shown: Tensor) -> Tensor:
+            return self._misfits(bounded[both[chosen]], exact[both[chosen]], shown)
+
         for learning_rate in (6e-3, 3e-3):
             self.autoencoder.fit(fitted, clean, hide, generator, steps, learning_rate)
             self._whiten(self._left_out(fitted, exact[rows], mask[rows]), clean)
-            scores = self._scores(bounded[both], exact[both], mask[both])
-            self._calibrate(scores, mask[both], strata[both], len(calibration), false_alarms)
-            clean = mask[rows] & (scores[len(calibration) :] <= self.thresholds)
+            self.alarms.calibrate(misfits, mask[both], strata[both], fresh, false_alarms, generator)
+            clean = mask[rows] & (self.evidence(fitted, exact[rows], mask[rows]) <= 1)
 
     @torch.no_grad()
     def find(self, bounded: Tensor, exact: Tensor, mask: Tensor) -> Tensor:
@@ -104,16 +105,19 @@ class SearchPurifier(nn.Module):
             filled[part] = torch.where(expand_mask(kept[part], self.widths), bounded[part], guess)
         return filled
 
-    def evidence(self, bounded: Tensor, exact: Tensor, mask: Tensor) -> Tensor:
-        """Return ``[n, M]``: how badly the others predict each block. Above 1 is an alarm."""
-        return self._scores(bounded, exact, mask) / self.thresholds
+    def evidence(
+        self, bounded: Tensor, exact: Tensor, mask: Tensor, dropped: Tensor | None = None
+    ) -> Tensor:
+        """Return ``[n, M]``: how badly the others predict each block. Above 1 is an alarm.
+
+        Blocks that are `dropped` loosen no threshold, or dropping one liar would clear another.
+        """
+        kept = mask if dropped is None else mask & ~dropped
+        return self._misfits(bounded, exact, kept) * kept / self.alarms.for_rows(mask)
 
     def _find(self, bounded: Tensor, exact: Tensor, mask: Tensor) -> Tensor:
-        evidence = self.evidence(bounded, exact, mask)
         dropped = torch.zeros_like(mask)
-        # With much absent, the rest predict an honest block badly too.
-        is_thin = (~mask).sum(1) >= _MUCH_ABSENT * mask.shape[1]
-        rows = (evidence.amax(1) > torch.where(is_thin, _THIN_ALARM, 1)).nonzero()[:, 0]
+        rows = (self.evidence(bounded, exact, mask).amax(1) > 1).nonzero()[:, 0]
         if len(rows) and self.liars:
             sets = sum(math.comb(len(self.candidates), k + 1) for k in range(self.liars))
             few = sets <= _MOST_SETS and len(self.widths) <= _MOST_PASSES
@@ -128,7 +132,7 @@ class SearchPurifier(nn.Module):
             for parties in itertools.combinations(self.candidates, size):
                 dropped = torch.zeros_like(mask)
                 dropped[:, parties] = True
-                misfit = self.evidence(bounded, exact, mask & ~dropped).amax(1)
+                misfit = self.evidence(bounded, exact, mask, dropped).amax(1)
                 cost = torch.where(misfit <= 1, size + misfit / 2, self.liars + misfit)
                 better = (cost < lowest) & (mask | ~dropped).all(1)
                 best[better], lowest[better] = dropped[better], cost[better]
@@ -137,7 +141,7 @@ class SearchPurifier(nn.Module):
     def _drop_greedily(self, bounded: Tensor, exact: Tensor, mask: Tensor) -> Tensor:
         dropped = torch.zeros_like(mask)
         for _ in range(self.liars):
-            worst, party = self.evidence(bounded, exact, mask & ~dropped).max(1)
+            worst, party = self.evidence(bounded, exact, mask, dropped).max(1)
             dropped[(worst > 1).nonzero()[:, 0], party[worst > 1]] = True
         return dropped
 
@@ -156,9 +160,8 @@ class SearchPurifier(nn.Module):
         ]
         return exact - torch.cat(guesses)
 
-    def _scores(self, bounded: Tensor, exact: Tensor, mask: Tensor) -> Tensor:
-        residual = self._left_out(bounded, exact, mask) @ self.whitening
-        return block_norms(residual, self.widths) * mask
+    def _misfits(self, bounded: Tensor, exact: Tensor, shown: Tensor) -> Tensor:
+        return block_norms(self._left_out(bounded, exact, shown) @ self.whitening, self.widths)
 
     def _whiten(self, residual: Tensor, mask: Tensor) -> None:
         # Honest embeddings are thin in most directions, and a forged one seldom is.
@@ -170,26 +173,6 @@ class SearchPurifier(nn.Module):
             variances, axes = torch.linalg.eigh(rows.T @ rows / max(1, len(rows)))
             matrices.append(axes / (variances + 0.01 * variances.mean() + 1e-9).sqrt())
         self.whitening.copy_(torch.block_diag(*matrices))
-
-    def _calibrate(
-        self, scores: Tensor, mask: Tensor, strata: Tensor, held_out: int, false_alarms: float
-    ) -> None:
-        fresh = torch.arange(len(scores), device=scores.device) < held_out
-        # A stratum with too few held-out rows is judged on its training rows as well. A rare
-        # one's were memorised, and new ones will fit worse.
-        counts = torch.bincount(strata[fresh], minlength=int(strata.max()) + 1)
-        few = counts < ENOUGH_FOR_A_STRATUM
-        memorised = (~fresh & is_rare(counts)[strata])[:, None]
-        scores = torch.where(memorised, _UNSEEN_MARGIN * scores, scores)
-        for party in self.candidates:
-            own, judged = mask[:, party] & fresh, mask[:, party] & (fresh | few[strata])
-            if not own.any():
-                # Or a party could switch its alarm off by withholding the held-out rows.
-                own = judged = mask[:, party]
-            if own.any():
-                overall = quantile(scores[own, party], 1 - false_alarms / len(self.candidates))
-                by_stratum = largest_quantile(scores[judged, party], strata[judged], 0.9)
-                self.thresholds[party] = torch.maximum(overall, by_stratum).clamp_min(1e-6)
 
 
 def _sample(chosen: Tensor, strata: Tensor, generator: torch.Generator) -> Tensor:

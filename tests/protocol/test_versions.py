@@ -76,7 +76,7 @@ LAYOUT = {
 # The tensors of the default defence, by hook, without the numbers of parties and layers.
 DEFENCE = {
     "1": "layout/outputs layout/suspect layout/widths own.autoencoder.decoder "
-    "own.autoencoder.encoder own.thresholds own.whitening scaler.centre scaler.radius "
+    "own.autoencoder.encoder own.alarms.thresholds own.whitening scaler.centre scaler.radius "
     "scaler.spread",
     "2": "layout/outputs layout/suspect layout/widths own.enforced own.heads own.slack "
     "scaler.centre scaler.radius scaler.spread",

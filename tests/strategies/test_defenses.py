@@ -104,6 +104,18 @@ def test_the_search_fills_in_a_missing_block_and_blames_nobody_for_it(search):
     assert not absent.suspects[:, 0].any()
 
 
+@pytest.mark.parametrize("absent", ["a", "ad"])
+def test_absences_raise_no_false_alarms_and_hide_no_liar(search, absent):
+    blocks, _ = views(400, seed=1)
+    mask = torch.tensor([party not in absent for party in blocks]).repeat(400, 1)
+    blocks |= {party: 0 * blocks[party] for party in absent}
+    honest, attacked = (context("predict", blocks, mask=mask) for _ in range(2))
+    search.before_head(blocks, honest)
+    search.before_head(blocks | {"b": blocks["b"] + 2 * torch.eye(6)[0]}, attacked)
+    assert honest.suspects.any(1).float().mean() < 0.1
+    assert attacked.suspects[:, 1].float().mean() > 0.9
+
+
 def test_a_party_whose_partners_are_absent_is_dropped_only_for_its_size(search):
     blocks, _ = views(400, seed=1)
     mask = torch.tensor([True, False, False, False]).repeat(400, 1)
@@ -235,7 +247,7 @@ def test_a_party_that_withholds_the_validation_rows_keeps_its_alarm():
     mask = torch.ones(600, 4, dtype=torch.bool)
     mask[420:, 1] = False
     fit(hook, blocks, labels, mask=mask)
-    assert hook.purifier.thresholds.isfinite().all()
+    assert hook.purifier.alarms.thresholds.isfinite().all()
 
 
 def test_the_panels_do_not_depend_on_what_earlier_hooks_drew():
