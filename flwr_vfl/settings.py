@@ -27,16 +27,22 @@ class Settings(BaseModel):
         frozen=True, extra="forbid", arbitrary_types_allowed=True, allow_inf_nan=False
     )
 
+    def __init__(self, /, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise _as_input_error(type(self), error, f"{type(self).__name__}()") from None
+
+    # Or pydantic would validate nested settings through it, and their errors would lose the path.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
     @classmethod
     def parse(cls, values: Mapping[str, Any], where: str) -> Self:
         """Validate `values`, or raise an `InputError` that starts with `where`."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            problems = error.errors()
-            # A misspelt key also makes the right one look missing, and is the better clue.
-            first = min(problems, key=lambda problem: problem["type"] != "extra_forbidden")
-            raise InputError(f"{where}: {_explain(cls, first, problems)}") from None
+            raise _as_input_error(cls, error, where) from None
 
     @model_validator(mode="before")
     @classmethod
@@ -72,6 +78,13 @@ def suggest(word: str, choices: list[str]) -> str:
     """Return a sentence that offers the choice nearest to `word`, or else lists them all."""
     nearest = difflib.get_close_matches(word, choices, n=1, cutoff=0.5)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def _as_input_error(root: type[BaseModel], error: ValidationError, where: str) -> InputError:
+    problems = error.errors()
+    # A misspelt key also makes the right one look missing, and is the better clue.
+    first = min(problems, key=lambda problem: problem["type"] != "extra_forbidden")
+    return InputError(f"{where}: {_explain(root, first, problems)}")
 
 
 def _explain(

@@ -9,10 +9,9 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 from sklearn.metrics import get_scorer
 
 from flwr_vfl import Job
-from flwr_vfl.data.labels import read_labels
 from flwr_vfl.data.splitting import TEST, TRAIN
+from flwr_vfl.jobs.job import rows_of
 from flwr_vfl.models.task import HEADLINES
-from flwr_vfl.strategies.rows import JobRows
 from simulations.federations import TARGETS, arguments, federation, print_row, trained
 
 _TABLES = ("credit", "bank", "housing")
@@ -40,7 +39,7 @@ def pooled_trees(data: Path, name: str, seed: int) -> float:
     """Return the test score of boosted trees that see all columns, on the split of `seed`."""
     keys = federation(data, name)
     job = Job.parse(keys | {"out": data, "seed": seed}, name)
-    rows = JobRows(read_labels(job.labels, job), job, job.secret_of("server") or b"")
+    rows = rows_of(job)
     tables = (pd.read_csv(file, dtype={"id": str}) for file in keys["parties"].values())
     columns = pd.get_dummies(
         pd.concat([t.set_index("id").reindex(rows.ids) for t in tables], axis=1)

@@ -1,6 +1,6 @@
 import pytest
 
-from flwr_vfl import Job, VflError
+from flwr_vfl import Job, Party, VflError
 from flwr_vfl.settings import merged, read_toml
 
 JOB = {"labels": "labels.csv", "target": "y", "parties": {"a": "a.csv"}, "out": "model"}
@@ -52,3 +52,10 @@ def test_a_file_that_is_no_toml(tmp_path, content, message):
 def test_overrides_merge_table_by_table():
     base = {"a": {"b": 1, "c": 2}, "d": {"e": 3}}
     assert merged(base, {"a": {"c": 4}, "d": 5}) == {"a": {"b": 1, "c": 4}, "d": 5}
+
+
+def test_a_constructor_explains_a_bad_value_as_a_file_would():
+    with pytest.raises(VflError, match=r"^Party\(\): unknown key 'widht'. Did you mean 'width'"):
+        Party(data="a.csv", widht=4)
+    with pytest.raises(VflError, match=r"^Job\(\): 'parties.a.width' cannot be 0"):
+        Job(labels="l.csv", target="y", out="m", parties={"a": {"data": "a.csv", "width": 0}})

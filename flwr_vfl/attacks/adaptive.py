@@ -12,7 +12,7 @@ from torch import Tensor
 
 from flwr_vfl.strategies.defenses.consensus import Consensus
 from flwr_vfl.strategies.defenses.search import SearchPurification
-from flwr_vfl.strategies.hooks import Blocks, join, split_like
+from flwr_vfl.strategies.hooks import Blocks, join, masked, split_like
 from flwr_vfl.strategies.model import ServerModel
 
 _DONORS = 10
@@ -79,9 +79,7 @@ class AdaptiveAttack:
             for step in range(_RANDOM_STEPS):
                 rows = self._open_rows()
                 self._try(rows, self._forged[rows] + 0.1 * 2 ** (step % 5) * self._noise(rows))
-        blocks = split_like(self._forged, self._blocks)
-        present = self._mask.T[:, :, None]
-        return {p: block * present[i] for i, (p, block) in enumerate(blocks.items())}, self._mask
+        return masked(split_like(self._forged, self._blocks), self._mask), self._mask
 
     def _open_rows(self) -> Tensor:
         """Return the rows still worth attacking. For AUC and R², more harm always counts."""
@@ -177,8 +175,7 @@ class AdaptiveAttack:
             self._judge(rows, forged, mask & ~self._absent)
 
     def _judge(self, rows: Tensor, forged: Tensor, mask: Tensor) -> None:
-        blocks = split_like(forged, self._blocks)
-        blocks = {p: block * mask[:, i, None] for i, (p, block) in enumerate(blocks.items())}
+        blocks = masked(split_like(forged, self._blocks), mask)
         task, labels = self._model.task, self._labels[rows]
         scores = task.shift(self._model.predict(blocks, mask, certify=self._certify).scores)
         if task.is_regression:

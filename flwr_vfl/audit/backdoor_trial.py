@@ -8,16 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from flwr_vfl import storage
 from flwr_vfl.attacks.backdoors import Backdoor
 from flwr_vfl.clients.settings import Party
-from flwr_vfl.data.labels import read_labels
 from flwr_vfl.data.splitting import TEST, TRAIN
 from flwr_vfl.errors import InputError
-from flwr_vfl.jobs.job import Job
+from flwr_vfl.jobs.job import Job, rows_of
 from flwr_vfl.jobs.prediction import predict
 from flwr_vfl.jobs.training import run_job
-from flwr_vfl.strategies.rows import JobRows
 
 _KNOWN_ROWS = 10
 _TRIGGERED_ROWS = 2000
@@ -30,10 +27,8 @@ class BackdoorTrial:
     """
 
     def __init__(self, job: Job, target: int) -> None:
-        secret = job.secret_of("server")
-        assert secret is not None, "the trial must know the split in advance"
-        labels = read_labels(job.labels, job)
-        split = JobRows(labels, job, secret).split.numpy()
+        rows = rows_of(job)
+        labels, split = rows.labels, rows.split.numpy()
         self._job, self.target = job, labels.target.classes[target]
         known = labels.ids[(split == TRAIN) & (labels.values == target)]
         self._known = known[:_KNOWN_ROWS].tolist()
@@ -46,10 +41,8 @@ class BackdoorTrial:
         self._rows = only_ids if labels.features is None and isinstance(job.id, str) else job.labels
 
     def train(self, out: Path, attacks: Mapping[str, Backdoor], defense: str) -> dict[str, Any]:
-        """Train into `out` with each party's attack, unless that is done. Return the metrics."""
-        if (out / "metrics.json").exists():
-            return storage.load_json(out / "metrics.json", "metrics")
-        changes = {"out": out, "parties": self._armed(attacks, triggered=False), "defense": defense}
+        """Train into `out` with each party's attack, and return the metrics."""
+        changes = {"out": out, "parties": self.armed(attacks), "defense": defense}
         return run_job(self._job.model_copy(update=changes))
 
     def rate(self, out: Path, attacks: Mapping[str, Backdoor], absent: Sequence[str] = ()) -> float:
@@ -57,13 +50,16 @@ class BackdoorTrial:
 
         The `attacks` trigger on all of them. Without any, this is the model's own rate of error.
         """
-        armed = self._armed(attacks, triggered=True)
+        armed = self.armed(attacks, triggered=True)
         parties = {name: dict(party) for name, party in armed.items() if name not in absent}
         told = predict(out, parties, rows=self._rows, hooks=self._job.hooks, head=self._job.head)
         judged = told["prediction"][pd.Index(told["id"]).isin(self._victims)]
         return float((judged == self.target).mean())
 
-    def _armed(self, attacks: Mapping[str, Backdoor], *, triggered: bool) -> dict[str, Party]:
+    def armed(
+        self, attacks: Mapping[str, Backdoor], *, triggered: bool = False
+    ) -> dict[str, Party]:
+        """Return the job's parties, with the attacks among their hooks."""
         parties = dict(self._job.parties)
         for name, attack in attacks.items():
             hooks = (*parties[name].hooks, replace(attack, known=self._known, triggered=triggered))

@@ -12,6 +12,7 @@ from flwr_vfl.audit.section import Section, picture, plain, render
 from flwr_vfl.audit.trials import held_out
 from flwr_vfl.models.task import METRIC_NAMES
 from flwr_vfl.strategies.frozen import Embedded
+from flwr_vfl.strategies.hooks import masked
 from flwr_vfl.strategies.model import ServerModel
 from flwr_vfl.strategies.summary import score_alone
 
@@ -39,14 +40,13 @@ def shapley_values(value: Callable[[frozenset[int]], float], players: int) -> li
 def audit_contributions(model: ServerModel, data: Embedded) -> Section:
     """Return each party's score alone, the score lost without it, and its Shapley value."""
     rows, task, names = held_out(data), model.task, model.manifest.parties
-    metric = (
-        task.headline if task.headline in task.measure(*_predicted(model, rows)) else "accuracy"
-    )
+    measured = task.measure(model.predict(rows.blocks, rows.mask).scores, rows.targets)
+    metric = task.headline if task.headline in measured else "accuracy"
 
     def value(present: frozenset[int]) -> float:
         shown = rows.mask & torch.tensor([i in present for i in range(len(names))]).to(rows.mask)
-        blocks = {name: rows.blocks[name] * shown[:, i, None] for i, name in enumerate(names)}
-        return task.measure(model.predict(blocks, shown).scores, rows.targets).get(metric, 0.0)
+        scores = model.predict(masked(rows.blocks, shown), shown).scores
+        return task.measure(scores, rows.targets).get(metric, 0.0)
 
     everyone = frozenset(range(len(names)))
     together, shapley = value(everyone), shapley_values(value, len(names))
@@ -72,10 +72,6 @@ def audit_contributions(model: ServerModel, data: Embedded) -> Section:
         findings,
         render("contributions.html", label=label, chart=chart, **findings),
     )
-
-
-def _predicted(model: ServerModel, rows: Embedded) -> tuple[torch.Tensor, torch.Tensor]:
-    return model.predict(rows.blocks, rows.mask).scores, rows.targets
 
 
 def _chart(names: list[str], shapley: list[float], label: str) -> Figure:

@@ -14,7 +14,7 @@ from flwr_vfl.models.heads import mlp_head
 from flwr_vfl.randomness import seeded
 from flwr_vfl.strategies.defenses import build_hooks
 from flwr_vfl.strategies.frozen import Embedded, fit_final
-from flwr_vfl.strategies.hooks import Blocks
+from flwr_vfl.strategies.hooks import Blocks, masked
 from flwr_vfl.strategies.model import ServerModel
 from flwr_vfl.strategies.pipeline import Pipeline
 from flwr_vfl.strategies.settings import Defense
@@ -87,10 +87,8 @@ class Trial:
     def certified(self) -> float | None:
         """Return the share of rows that are right and certified, if the model certifies."""
         outcome = self.model.predict(self.rows.blocks, self.rows.mask, certify=True)
-        if outcome.certified is None:
-            return None
-        right = self.model.task.decide(outcome.scores) == self.rows.targets
-        return float((outcome.certified & right).double().mean())
+        proven = outcome.proven(self.model.task, self.rows.targets)
+        return None if proven is None else float(proven.mean())
 
     def score(self, result: dict[str, float]) -> float:
         """Return the figure that sums `result` up."""
@@ -102,10 +100,10 @@ class Trial:
         blocks, mask = self.rows.blocks, self.rows.mask
 
         def sent(forged: Blocks) -> Blocks:
-            return {p: (blocks | forged)[p] * mask[:, i, None] for i, p in enumerate(blocks)}
+            return masked({p: (blocks | forged)[p].expand_as(blocks[p]) for p in blocks}, mask)
 
         if attack == "missing":
-            yield sent({party: 0 * blocks[party] for party in liars}), mask & ~columns
+            yield masked(blocks, mask & ~columns), mask & ~columns
         elif attack == "adaptive":
             labels = self.rows.targets
             yield AdaptiveAttack(

@@ -17,7 +17,7 @@ from flwr_vfl.data.preprocessing import NoFeaturesError, Preprocessor
 from flwr_vfl.data.reading import read_table
 from flwr_vfl.data.table import Table
 from flwr_vfl.errors import InputError
-from flwr_vfl.jobs.job import Job
+from flwr_vfl.jobs.job import Job, leak_note
 from flwr_vfl.jobs.label_holder import LabelHolderFile
 from flwr_vfl.jobs.simulation import about_party, read_party
 from flwr_vfl.settings import read_toml
@@ -89,7 +89,7 @@ def _describe_party(name: str, job: Job, labels: Labels) -> Finding:
     dropped = len(table) - len(matched)
     finding.headline = f"{name}: {finding.headline} that match a label; {dropped:,} rows dropped"
     few = few_rows_note(name, len(matched), len(labels.ids))
-    finding.notes += filter(None, [why, few, job.leak_note(name)])
+    finding.notes += filter(None, [why, few, leak_note(job, name)])
     return finding
 
 

@@ -10,12 +10,14 @@ from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from flwr_vfl import storage
 from flwr_vfl.clients.settings import Party, PartySettings
+from flwr_vfl.data.labels import read_labels
 from flwr_vfl.errors import InputError
 from flwr_vfl.jobs.digits import digits_job
 from flwr_vfl.protocol.messages import Matching
 from flwr_vfl.randomness import derive_key
 from flwr_vfl.runtimes.ray_cluster import RayOptions
 from flwr_vfl.settings import merged, read_toml
+from flwr_vfl.strategies.rows import JobRows
 from flwr_vfl.strategies.settings import DEFAULT_ROUNDS, StrategySettings, checked_parties
 from flwr_vfl.strategies.vertical import VerticalStrategy
 
@@ -100,40 +102,51 @@ class Job(StrategySettings, RayOptions):
         """The parties' names, in the order of the simulation's partitions."""
         return checked_parties(list(self.parties), self)
 
-    def secret_of(self, *side: str) -> bytes | None:
-        """Return the secret that `seed` gives one side. Without a seed, each draws its own."""
-        return None if self.seed is None else derive_key(str(self.seed).encode(), *side)
 
-    def strategy(self) -> VerticalStrategy:
-        """Return the label holder's strategy, whose store is ``out/server``."""
-        store, secret = self.out / "server", self.secret_of("server")
-        if secret is not None and storage.keep_secret(store, secret) != secret:
-            raise InputError(
-                f"{self.out} holds a training with another seed. Use that seed to resume it, or "
-                "choose another folder."
-            )
-        settings = {name: getattr(self, name) for name in StrategySettings.model_fields}
-        return VerticalStrategy(labels=self.labels, parties=self.names, store=store, **settings)
+def secret_of(job: Job, *side: str) -> bytes | None:
+    """Return the secret that `seed` gives one side. Without a seed, each draws its own."""
+    return None if job.seed is None else derive_key(str(job.seed).encode(), *side)
 
-    def leak_note(self, name: str) -> str | None:
-        """Return a warning if a party reads the labels file, as a loop over a folder arranges."""
-        party, labels = self.parties[name], _locate(self.labels)
-        ignored = all(party.columns.get(column) == "ignore" for column in self.target_columns)
-        if ignored or not labels or labels != _locate(party.datasets.get(self.dataset)):
-            return None
-        return (
-            f"The party '{name}' reads the labels file, so the target is among its features and "
-            "the scores mean nothing. Leave that party out."
+
+def strategy_of(job: Job) -> VerticalStrategy:
+    """Return the label holder's strategy, whose store is ``out/server``."""
+    store, secret = job.out / "server", secret_of(job, "server")
+    if secret is not None and storage.keep_secret(store, secret) != secret:
+        raise InputError(
+            f"{job.out} holds a training with another seed. Use that seed to resume it, or "
+            "choose another folder."
         )
+    settings = {name: getattr(job, name) for name in StrategySettings.model_fields}
+    return VerticalStrategy(labels=job.labels, parties=job.names, store=store, **settings)
 
-    def description(self) -> dict[str, Any]:
-        """Return the job as JSON, with null for data that was passed in memory."""
-        parties = {
-            name: party.stored() | {"data": _locate(party.datasets.get(self.dataset))}
-            for name, party in self.parties.items()
-        }
-        rest = self.model_dump(mode="json", exclude={"labels", "party", "parties", "out"})
-        return rest | {"labels": _locate(self.labels), "parties": parties}
+
+def rows_of(job: Job) -> JobRows:
+    """Return the labelled rows of a seeded job, split as its training splits them."""
+    secret = secret_of(job, "server")
+    assert secret is not None, "without a seed, the split is drawn when the training starts"
+    return JobRows(read_labels(job.labels, job), job, secret)
+
+
+def leak_note(job: Job, name: str) -> str | None:
+    """Return a warning if a party reads the labels file, as a loop over a folder arranges."""
+    party, labels = job.parties[name], _locate(job.labels)
+    ignored = all(party.columns.get(column) == "ignore" for column in job.target_columns)
+    if ignored or not labels or labels != _locate(party.datasets.get(job.dataset)):
+        return None
+    return (
+        f"The party '{name}' reads the labels file, so the target is among its features and "
+        "the scores mean nothing. Leave that party out."
+    )
+
+
+def describe(job: Job) -> dict[str, Any]:
+    """Return the job as JSON, with null for data that was passed in memory."""
+    parties = {
+        name: party.stored() | {"data": _locate(party.datasets.get(job.dataset))}
+        for name, party in job.parties.items()
+    }
+    rest = job.model_dump(mode="json", exclude={"labels", "party", "parties", "out"})
+    return rest | {"labels": _locate(job.labels), "parties": parties}
 
 
 def as_party_keys(party: Any) -> dict[str, Any]:

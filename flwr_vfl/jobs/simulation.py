@@ -14,7 +14,7 @@ from flwr_vfl.clients.node import PartyNode
 from flwr_vfl.clients.settings import PartySettings
 from flwr_vfl.clients.store import Store
 from flwr_vfl.errors import InputError, PartyError
-from flwr_vfl.jobs.job import Job
+from flwr_vfl.jobs.job import Job, secret_of
 from flwr_vfl.protocol.refusals import RefusedError
 from flwr_vfl.runtimes.local import LocalGrid
 
@@ -31,7 +31,7 @@ def party_store(out: Path, name: str, secret: bytes | None = None) -> Store:
 
 def party_node(job: Job, name: str, *, resident: bool = False) -> PartyNode:
     """Return one of the job's parties."""
-    store = party_store(job.out, name, job.secret_of("party", name))
+    store = party_store(job.out, name, secret_of(job, "party", name))
     return PartyNode(name, job.parties[name], store, resident=resident)
 
 

@@ -13,7 +13,7 @@ from flwr_vfl.clients.model import Record
 from flwr_vfl.data.ids import explain_mismatch
 from flwr_vfl.data.labels import read_labels
 from flwr_vfl.errors import InputError, PartyError
-from flwr_vfl.jobs.job import Job
+from flwr_vfl.jobs.job import Job, describe, leak_note, strategy_of
 from flwr_vfl.jobs.simulation import (
     local_grid,
     own_logs,
@@ -61,7 +61,7 @@ def run_job(job: Job, grid: Grid | None = None) -> dict[str, Any]:
     job = job.model_copy(update={"out": job.out.expanduser().absolute()})
     stores = {name: party_store(job.out, name) for name in job.names}
     with _output_folder(job), own_logs(stores) as notes:
-        strategy = job.strategy()
+        strategy = strategy_of(job)
         try:
             with _grid_of(job) if grid is None else nullcontext(grid) as parties:
                 strategy.start(parties, num_rounds=job.rounds, timeout=job.timeout)
@@ -71,8 +71,8 @@ def run_job(job: Job, grid: Grid | None = None) -> dict[str, Any]:
             raise
     metrics = strategy.metrics
     metrics["notes"] = [*notes, *_near_misses(job, metrics), *metrics["notes"]]
-    metrics["notes"] += [note for name in job.names if (note := job.leak_note(name))]
-    storage.save_json(job.out / "job.json", "job", job.description())
+    metrics["notes"] += [note for name in job.names if (note := leak_note(job, name))]
+    storage.save_json(job.out / "job.json", "job", describe(job))
     storage.save_json(job.out / "metrics.json", "metrics", metrics)
     return metrics
 

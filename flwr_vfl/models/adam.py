@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 
 
 class LeanAdam(torch.optim.Adam):
     """Takes the steps of ``torch.optim.Adam(fused=True)``, bit for bit, and keeps the same state.
 
     It runs no optimiser hooks and no profiler marks, and never imports torch's compiler, which
-    takes seconds in each new process. The parameters must share a device.
+    takes seconds in each new process.
     """
 
     add_param_group = inspect.unwrap(torch.optim.Adam.add_param_group)
@@ -34,16 +35,15 @@ class LeanAdam(torch.optim.Adam):
         if not gradients:
             return
         states = [self.state[p] or self._first_state(p) for p in gradients]
-        steps = [state["step"] for state in states]
         with torch.no_grad():
-            torch._foreach_add_(steps, 1)
-            torch._fused_adam_(
+            adam(
                 list(gradients),
                 list(gradients.values()),
                 [state["exp_avg"] for state in states],
                 [state["exp_avg_sq"] for state in states],
                 [],
-                steps,
+                [state["step"] for state in states],
+                fused=True,
                 lr=group["lr"],
                 beta1=group["betas"][0],
                 beta2=group["betas"][1],

@@ -114,6 +114,13 @@ def join(blocks: Blocks) -> Tensor:
     return torch.cat(list(blocks.values()), dim=1)
 
 
+def masked(blocks: Blocks, mask: Tensor) -> Blocks:
+    """Return the blocks with zeros where `mask` ``[rows, parties]`` is false."""
+    if mask.all():
+        return blocks
+    return {party: blocks[party].where(mask[:, i, None], 0) for i, party in enumerate(blocks)}
+
+
 def widths_of(blocks: Blocks) -> list[int]:
     """Return each block's width."""
     return [block.shape[1] for block in blocks.values()]

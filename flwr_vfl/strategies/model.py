@@ -90,6 +90,12 @@ class Outcome:
     suspects: Tensor
     certified: Tensor | None
 
+    def proven(self, task: Task, targets: Tensor) -> Tensor | None:
+        """Return 1 for each row that is right and certified and else 0, if the model certifies."""
+        if self.certified is None:
+            return None
+        return (self.certified & (task.decide(self.scores) == targets)).double()
+
 
 @dataclass
 class ServerModel:

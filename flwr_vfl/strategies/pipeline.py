@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from flwr_vfl import storage
 from flwr_vfl.errors import InputError
-from flwr_vfl.strategies.hooks import Blocks, Hook, HookContext
+from flwr_vfl.strategies.hooks import Blocks, Hook, HookContext, masked
 
 
 class Pipeline:
@@ -34,11 +33,12 @@ class Pipeline:
         context.received = embeddings
         for hook in self.hooks:
             embeddings = _changed(hook.on_embeddings, embeddings, context)
-        return embeddings if context.mask is context.received_mask else _blank(embeddings, context)
+        unchanged = context.mask is context.received_mask
+        return embeddings if unchanged else masked(embeddings, context.mask)
 
     def depart(self, gradients: Blocks, context: HookContext) -> Blocks:
         """Run `Hook.on_gradients`. A masked block teaches its party nothing."""
-        gradients = _blank(gradients, context)
+        gradients = masked(gradients, context.mask)
         for hook in self.hooks:
             gradients = _changed(hook.on_gradients, gradients, context)
         return gradients
@@ -84,12 +84,3 @@ def _changed(
             f"{shapes}. To leave a block out, assign a new context.mask."
         )
     return {party: result[party] for party in blocks}
-
-
-def _blank(blocks: Blocks, context: HookContext) -> Blocks:
-    if context.mask.all():
-        return blocks
-    present = context.mask.T[:, :, None]
-    return {
-        name: torch.where(present[i], block, 0) for i, (name, block) in enumerate(blocks.items())
-    }

@@ -38,8 +38,7 @@ def score_model(model: ServerModel, data: Embedded, key: bytes) -> dict[str, Any
         "by_presence": _by_presence(model, test, outcome.scores),
     }
     strict = model.predict(test.blocks, test.mask, certify=True)
-    if strict.certified is not None:
-        proven = (strict.certified & (task.decide(strict.scores) == test.targets)).double()
+    if (proven := strict.proven(task, test.targets)) is not None:
         by_class = [proven[test.targets == label].mean() for label in test.targets.unique()]
         metrics["certified"] = {
             "accuracy": float(proven.mean()),

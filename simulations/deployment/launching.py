@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import tomli_w
 
 from flwr_vfl import Job, storage
+from flwr_vfl.jobs.job import secret_of
 from flwr_vfl.jobs.label_holder import DEFAULT_FILE
 from flwr_vfl.jobs.scaffold import write_deployment
 from flwr_vfl.settings import read_toml
@@ -39,8 +40,8 @@ def deployed(job: Job, served: Container[str] = ()) -> Iterator[Cluster]:
 
 def renew_stores(job: Job) -> None:
     """Leave each side's store with nothing but the secret that the job's seed gives it."""
-    sides = {f"parties/{name}": job.secret_of("party", name) for name in job.names}
-    for side, secret in (sides | {"label-holder": job.secret_of("server")}).items():
+    sides = {f"parties/{name}": secret_of(job, "party", name) for name in job.names}
+    for side, secret in (sides | {"label-holder": secret_of(job, "server")}).items():
         assert secret is not None
         shutil.rmtree(job.out / side / "store", ignore_errors=True)
         storage.keep_secret(job.out / side / "store", secret)

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import fields
 
+from flwr_vfl.errors import VflError
 from simulations.federations import arguments
 from simulations.privacy import leaks, lemmas, rotation_cost, slides, tables
 from simulations.privacy.bench import IMAGE_SETS, Bench
@@ -28,8 +29,11 @@ def main() -> None:
     options = parser.parse_args()
     logging.getLogger("flwr.vfl").setLevel(logging.WARNING)
     bench = Bench(**{field.name: getattr(options, field.name) for field in fields(Bench)})
-    for name in options.experiments:
-        EXPERIMENTS[name](bench)
+    try:
+        for name in options.experiments:
+            EXPERIMENTS[name](bench)
+    except VflError as error:
+        parser.exit(2, f"Error: {error}\n")
 
 
 if __name__ == "__main__":

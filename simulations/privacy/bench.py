@@ -13,6 +13,7 @@ import numpy as np
 from flwr_vfl import storage
 from flwr_vfl.devices import DeviceName
 from simulations.federations import print_row
+from simulations.images import published_images
 
 Figures = dict[str, Any]
 
@@ -74,18 +75,7 @@ def print_table(title: str, rows: dict[str, Figures]) -> None:
 
 @cache
 def _load_images(data: Path, name: str, download: bool) -> Images:
-    if (path := data / name / f"{name}.npz").exists():
-        with np.load(path) as file:
-            parts = [(file[f"x_{part}"], file[f"y_{part}"]) for part in ("train", "test")]
-    else:
-        from torchvision import datasets
-
-        kind, root = getattr(datasets, IMAGE_SETS[name]), data / "torchvision"
-        try:
-            sets = [kind(root, train=train, download=download) for train in (True, False)]
-        except RuntimeError as error:
-            hint = error if download else "Add --download to fetch it."
-            raise SystemExit(f"{root} does not hold {name}. {hint}") from error
-        parts = [(np.asarray(part.data), np.asarray(part.targets)) for part in sets]
+    archive = data / name / f"{name}.npz"
+    parts = published_images(archive, IMAGE_SETS[name], data / "torchvision", download)
     pixels, classes = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
     return Images(pixels, classes.astype(np.int64), len(parts[0][0]))

@@ -7,7 +7,7 @@ from flwr_vfl import Job
 from flwr_vfl.attacks.backdoors import Backdoor, Villain
 from flwr_vfl.audit.backdoor_trial import BackdoorTrial
 from flwr_vfl.audit.backdoors import BACKDOORS
-from simulations.federations import federation, print_row
+from simulations.federations import federation, print_row, trained
 from simulations.robustness.bench import Bench, percent
 
 # A fainter pattern passes the alarm, so VILLAIN gets whichever works best against each model.
@@ -30,8 +30,8 @@ def backdoors(bench: Bench) -> None:
         ]
     )
     for seed in bench.seeds:
-        keys = federation(bench.data, "mnist4") | {"out": bench.work, "seed": seed}
-        job = Job.parse(keys, "the benchmark")
+        keys = federation(bench.data, "mnist4") | {"seed": seed}
+        job = Job.parse(keys | {"out": bench.work}, "the benchmark")
         trial = BackdoorTrial(job, 0)
         attacker, absent = (job.names[(seed + shift) % len(job.names)] for shift in (0, 1))
         for defense in ("none", "rvfr"):
@@ -40,7 +40,8 @@ def backdoors(bench: Bench) -> None:
                 # The trigger goes at the image's edge: in its centre, digits are white too.
                 attack = kind(known=(), mirrored=attacker.endswith("w"))
                 out = bench.work / f"mnist4-{kind.__name__}-{defense}-{seed}"
-                metrics = trial.train(out, {attacker: attack}, defense)
+                armed = trial.armed({attacker: attack})
+                metrics = trained(out, keys | {"parties": armed}, defense=defense)
                 rates = [_success(trial, out, attack, attacker, gone) for gone in ([], [absent])]
                 shares = (metrics["test"]["accuracy"], *rates, clean)
                 flagged = metrics["parties"][attacker]["flagged_in_training"]

@@ -8,13 +8,12 @@ from pathlib import Path
 from flwr_vfl.errors import VflError
 from simulations.grid import RayTasks, run_grid
 from simulations.rvfr_paper.nus_wide import load_nus_wide
-from simulations.rvfr_paper.paper import METHODS, SETTINGS
+from simulations.rvfr_paper.paper import METHODS, RECIPES, SETTINGS
 from simulations.rvfr_paper.presets import PRESETS
 from simulations.rvfr_paper.report import write_report
 from simulations.rvfr_paper.samples import load_cifar
 from simulations.rvfr_paper.trial import Cell, run_trial
 
-_LOADERS = {"cifar": load_cifar, "nus": load_nus_wide}
 _RUNS = ("clean", "backdoor")
 
 
@@ -22,6 +21,7 @@ def main(arguments: list[str] | None = None) -> None:
     """Run the cells that are missing, and report on all that there are."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cifar", type=Path, help="a folder with cifar10.npz, or for torchvision")
+    parser.add_argument("--download", action="store_true", help="fetch CIFAR-10 if it is missing")
     parser.add_argument("--nus", type=Path, help="a folder with NUS-WIDE's unpacked archives")
     parser.add_argument("--preset", choices=PRESETS, default="quick")
     parser.add_argument("--out", type=Path, default=Path("runs/rvfr-paper"))
@@ -36,7 +36,7 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error("name the folder of these settings' data, with --cifar or --nus")
     out = given.out.absolute() / given.preset
     try:
-        for data in _LOADERS:
+        for data in RECIPES:
             _run(data, given, out)
     except VflError as error:
         parser.exit(2, f"Error: {error}\n")
@@ -48,7 +48,7 @@ def _run(data: str, given: argparse.Namespace, out: Path) -> None:
     settings = [name for name in given.only if SETTINGS[name].data == data]
     if folder is None or not settings:
         return
-    train, test = _LOADERS[data](folder)
+    train, test = load_cifar(folder, given.download) if data == "cifar" else load_nus_wide(folder)
     choices = itertools.product(given.seeds or preset.seeds, settings, given.methods, given.runs)
     cells = (Cell(setting, method, run, seed) for seed, setting, method, run in choices)
     run_grid(

@@ -7,6 +7,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from simulations.images import published_images
+
 _CIFAR_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck"
 
 
@@ -43,16 +45,9 @@ class Samples:
         return replace(self, values=values), paint
 
 
-def load_cifar(folder: Path) -> tuple[Samples, Samples]:
+def load_cifar(folder: Path, download: bool) -> tuple[Samples, Samples]:
     """Return the training and test images of ``cifar10.npz`` in `folder`, or else torchvision's."""
-    if (path := folder / "cifar10.npz").exists():
-        with np.load(path) as file:
-            parts = [(file[f"x_{part}"], file[f"y_{part}"]) for part in ("train", "test")]
-    else:
-        from torchvision.datasets import CIFAR10
-
-        sets = [CIFAR10(folder, train=train, download=True) for train in (True, False)]
-        parts = [(part.data, np.array(part.targets)) for part in sets]
+    parts = published_images(folder / "cifar10.npz", "CIFAR10", folder, download)
     names = np.array(_CIFAR_CLASSES.split())
     train, test = (Samples(images, names[numbers]) for images, numbers in parts)
     return train, test

@@ -6,6 +6,7 @@ from flwr.app import ArrayRecord
 from flwr.serverapp import Grid
 
 from flwr_vfl import Hook, HookContext, Job
+from flwr_vfl.jobs.job import strategy_of
 from flwr_vfl.jobs.simulation import local_grid, party_node
 from flwr_vfl.strategies.hooks import Blocks
 from simulations.speed.race import Clock, Lap, Race, accuracy
@@ -35,7 +36,7 @@ def undefended(race: Race, job: Job, grid: Grid | None = None) -> list[Lap]:
     clock, observer, head = Clock(), _Observer(), race.head()
     job = Job.parse(dict(job) | {"hooks": [lambda: observer], "defense": "none"}, "the race")
     grid = grid or local_grid([party_node(job, name, resident=True) for name in job.names])
-    strategy = job.strategy()
+    strategy = strategy_of(job)
 
     def judge(epoch: int, weights: ArrayRecord) -> None:
         score = 0.0

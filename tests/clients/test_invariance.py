@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from flwr_vfl import predict, storage, train
+from flwr_vfl.jobs.job import strategy_of
 from simulations.privacy.lemmas import digits, invariance, least_squares
 from tests.federations import grid_of, make_job, party_weights, record, tables
 
@@ -52,7 +53,7 @@ def test_the_rotation_is_in_no_message_no_log_and_not_with_the_server(tmp_path, 
     grid = grid_of(job, resident=False)
     crossed = record(grid)
     with caplog.at_level("DEBUG", "flwr"):
-        job.strategy().start(grid, num_rounds=2)
+        strategy_of(job).start(grid, num_rounds=2)
     public = [caplog.text.encode(), (tmp_path / "parties/a/party.log").read_bytes()]
     public += [path.read_bytes() for path in (tmp_path / "server").rglob("*") if path.is_file()]
     for message in crossed:
@@ -68,7 +69,7 @@ def test_the_rotation_is_in_no_message_no_log_and_not_with_the_server(tmp_path, 
 def test_the_rotation_comes_from_the_party_and_survives_restarts(tmp_path):
     keys, key = tables(parties="ab"), "1.rotation.matrix"
     job = make_job(keys, tmp_path / "restarted", defense="none")
-    job.strategy().start(grid_of(job, resident=False), num_rounds=2)
+    strategy_of(job).start(grid_of(job, resident=False), num_rounds=2)
     for folder, seed in (("resident", 0), ("unseeded", None)):
         train(**keys, out=tmp_path / folder, defense="none", rounds=2, seed=seed)
     restarted, resident, unseeded = (

@@ -8,6 +8,7 @@ from flwr_vfl.attacks.transcript import eavesdrop
 from flwr_vfl.clients.model import PartyModel, Record
 from flwr_vfl.clients.settings import PRESETS, PartySettings
 from flwr_vfl.errors import InputError, PartyError
+from flwr_vfl.jobs.job import strategy_of
 from flwr_vfl.jobs.simulation import party_node, party_store
 from flwr_vfl.privacy.decorrelation import distance_correlation
 from flwr_vfl.protocol.matching import prove_ids, query_fields, read_handles
@@ -113,7 +114,7 @@ def test_the_penalty_lowers_the_distance_correlation(tmp_path):
         job = make_job(keys, tmp_path / str(weight), defense="none", early_stopping=0, rounds=6)
         job.parties["a"] = job.parties["a"].model_copy(update={"decorrelation": weight})
         transcripts = eavesdrop(grid := grid_of(job))
-        job.strategy().start(grid, num_rounds=6)
+        strategy_of(job).start(grid, num_rounds=6)
         _, stored = Record.load(next((job.out / "parties/a/models").iterdir()))
         rows = torch.tensor(keys["parties"]["a"].drop(columns="id").to_numpy())[stored["rows"]]
         correlations.append(float(distance_correlation(rows, transcripts["a"].released[-1][1])))

@@ -15,6 +15,7 @@ import torch
 
 import flwr_vfl
 from flwr_vfl import storage
+from flwr_vfl.jobs.job import strategy_of
 from flwr_vfl.protocol import messages
 from flwr_vfl.protocol.encoding import encode
 from flwr_vfl.protocol.envelope import PROTOCOL_VERSION
@@ -141,7 +142,7 @@ def test_the_files_of_a_default_training(tmp_path, quick):
                 _, hook, rest = key.split("/", 2)
                 defence.setdefault(hook, set()).add(re.sub(r"\.\d.*", "", rest))
 
-    job.strategy().start(grid_of(job, resident=False), num_rounds=2, evaluate_fn=look)
+    strategy_of(job).start(grid_of(job, resident=False), num_rounds=2, evaluate_fn=look)
     assert layout == LAYOUT
     assert defence == {hook: set(names.split()) for hook, names in DEFENCE.items()}
 

@@ -112,3 +112,10 @@ def test_the_command_reports_and_goes_on_where_it_stopped(nus, tmp_path, monkeyp
     assert "| NUS-WIDE, 2 parties | 100.0 (87.4) |" in tables
     assert METHODS["none"] in tables
     assert sorted(path.name for path in out.glob("*.png")) == ["figure-2.png", "figure-3.png"]
+
+
+def test_an_empty_cifar_folder_is_refused_and_nothing_is_fetched(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        command.main(["--cifar", str(tmp_path), "--out", str(tmp_path / "out")])
+    assert "add --download" in capsys.readouterr().err
+    assert not any(tmp_path.iterdir())

@@ -12,6 +12,7 @@ from torch import nn
 
 from flwr_vfl import VflError, predict_on_grid, storage
 from flwr_vfl.errors import PartyError
+from flwr_vfl.jobs.job import strategy_of
 from tests.deployment.network import Killed, Network, damaged
 from tests.federations import make_job, tables
 
@@ -139,7 +140,7 @@ def outcome(network, keys, stops):
 
     def train():
         if not (folder / "manifest.json").exists():
-            job.strategy().start(network, num_rounds=ROUNDS, timeout=TIMEOUT)
+            strategy_of(job).start(network, num_rounds=ROUNDS, timeout=TIMEOUT)
 
     def predict():
         settings = {"timeout": TIMEOUT, "continue_without": False, "matching": job.matching}

@@ -7,6 +7,7 @@ from flwr.app import Error, Message
 
 from flwr_vfl import VflError, predict_on_grid
 from flwr_vfl.errors import PartyError
+from flwr_vfl.jobs.job import strategy_of
 from flwr_vfl.protocol import envelope
 from flwr_vfl.protocol.refusals import Refusal
 from tests.deployment.network import Killed, Network
@@ -20,7 +21,7 @@ def network(tmp_path, monkeypatch, quick):
 
 
 def train(network, rounds=2, **settings):
-    strategy = network.job.model_copy(update=settings).strategy()
+    strategy = strategy_of(network.job.model_copy(update=settings))
     strategy.start(network, num_rounds=rounds)
     return strategy.metrics
 
@@ -84,7 +85,7 @@ def test_a_party_that_was_given_up_stays_out_after_a_resumption(network):
     before(network, envelope.STEP, network.kill)
     job = network.job.model_copy(update={"continue_without": True})
     with pytest.raises(Killed):
-        job.strategy().start(network, num_rounds=2, evaluate_fn=interrupt)
+        strategy_of(job).start(network, num_rounds=2, evaluate_fn=interrupt)
     network.start("b")
     assert not train(network)["parties"]["b"]["in_model"]
 

@@ -5,6 +5,7 @@ import torch
 from flwr_vfl import train
 from flwr_vfl.data.labels import read_labels
 from flwr_vfl.errors import InputError
+from flwr_vfl.jobs.job import secret_of, strategy_of
 from flwr_vfl.protocol.envelope import verify
 from flwr_vfl.strategies.rows import JobRows
 from tests.federations import grid_of, make_job, record, tables
@@ -14,7 +15,7 @@ WARNING = "Parties can infer the training labels"
 
 
 def rows_of(job, secret=None):
-    return JobRows(read_labels(job.labels, job), job, secret or job.secret_of("server"))
+    return JobRows(read_labels(job.labels, job), job, secret or secret_of(job, "server"))
 
 
 def run(keys, out, monkeypatch, **settings):
@@ -23,7 +24,7 @@ def run(keys, out, monkeypatch, **settings):
     monkeypatch.setattr("secrets.token_hex", lambda size: "ab" * size)
     job = make_job(keys, out, early_stopping=1, **settings)
     crossed = record(grid := grid_of(job))
-    result = job.strategy().start(grid, num_rounds=6)
+    result = strategy_of(job).start(grid, num_rounds=6)
     contents = (verify(message.content) for message in crossed)
     sent = [(header, {k: a.data for k, a in arrays.items()}) for header, arrays in contents]
     return sent, torch.cat([v.flatten() for v in result.arrays.to_torch_state_dict().values()])

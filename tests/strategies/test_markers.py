@@ -8,6 +8,7 @@ from flwr.common.serde import message_to_proto
 
 from flwr_vfl import predict_on_grid
 from flwr_vfl.errors import PartyError
+from flwr_vfl.jobs.job import strategy_of
 from tests.federations import grid_of, make_job, record, tables, write
 
 NUMBER = 31415.926
@@ -50,7 +51,7 @@ def test_no_marker_leaves_its_side(tmp_path, quick, caplog, matching):
     job, rows = marked(tmp_path, matching)
     grid, server = grid_of(job, resident=False), job.out / "server"
     crossed, disk = record(grid), []
-    job.strategy().start(grid, num_rounds=2, evaluate_fn=lambda *_: disk.append(stored(server)))
+    strategy_of(job).start(grid, num_rounds=2, evaluate_fn=lambda *_: disk.append(stored(server)))
     frame = predict_on_grid(grid, store=server, rows=rows, matching=matching)
     # Matching in the clear shows that the search finds what is there.
     assert found_in(sent(crossed)) == ({HOLDERS} if matching == "plain" else set())
@@ -75,7 +76,7 @@ def test_an_error_about_the_file_keeps_its_markers_at_home(tmp_path, caplog, spo
     file.write_text(spoil(file.read_text()))
     crossed = record(grid)
     with pytest.raises(PartyError, match="party 'b' refused") as caught:
-        job.strategy().start(grid, num_rounds=1)
+        strategy_of(job).start(grid, num_rounds=1)
     shown = (str(caught.value) + caplog.text).encode()
     assert not found_in(sent(crossed) + stored(job.out / "server") + shown)
     assert len(found_in((job.out / "parties" / "b" / "party.log").read_bytes())) > 1

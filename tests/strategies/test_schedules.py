@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from flwr_vfl import PartyHook
+from flwr_vfl.jobs.job import secret_of, strategy_of
 from flwr_vfl.randomness import derive_key, derive_seed, seeded
 from tests.federations import grid_of, make_job, party_weights, tables
 
@@ -29,13 +30,13 @@ def pooled_training(job, bottoms, head, batches, labels):
     whole = nn.ModuleList([*bottoms.values(), head])
     kind = torch.optim.SGD if job.optimizer == "sgd" else torch.optim.Adam
     optimizer = kind(whole.parameters(), job.learning_rate)
-    team = derive_key(job.secret_of("server"), "team", *bottoms)
+    team = derive_key(secret_of(job, "server"), "team", *bottoms)
     for step, (ids, _) in enumerate(batches["a"]):
         for layer in whole.modules():
             layer.train(len(ids) > 1 or not isinstance(layer, nn.BatchNorm1d))
         embeddings = []
         for name, bottom in bottoms.items():
-            key = derive_key(job.secret_of("party", name), "learner")
+            key = derive_key(secret_of(job, "party", name), "learner")
             with seeded(derive_seed(key, "dropout", step)):
                 embeddings.append(bottom(batches[name][step][1]))
         with seeded(derive_seed(team, "head", step)):
@@ -68,7 +69,7 @@ def test_the_batch_schedule_equals_pooled_training(tmp_path, optimizer, resident
         early_stopping=0,
     )
 
-    result = job.strategy().start(grid_of(job, resident), num_rounds=3)
+    result = strategy_of(job).start(grid_of(job, resident), num_rounds=3)
 
     ids = [ids for ids, _ in batches["a"]]
     assert [len(batch) for batch in ids] == [64, 1] * 3
@@ -88,7 +89,7 @@ def test_the_batch_schedule_learns_from_partly_shared_rows_and_own_features(tmp_
     keys["labels"] = keys["labels"].merge(keys["parties"].pop("c"))
     keys["parties"] = {"a": keys["parties"]["a"][:120], "b": keys["parties"]["b"][170:]}
     job = make_job(keys, tmp_path, schedule="batch", batch_size=8, defense="none")
-    strategy = job.strategy()
+    strategy = strategy_of(job)
     strategy.start(grid_of(job), num_rounds=2)
     assert strategy.metrics["test"]["auc"] > 0.9
     assert strategy.metrics["exchanges"] == 2 * math.ceil(140 / 8) + 4
@@ -100,7 +101,7 @@ def test_the_epoch_schedule_takes_one_exchange_a_round_and_survives_restarts(tmp
         out = tmp_path / str(resident)
         bottom = {"use": "mlp", "settings": {"dropout": 0.2}}
         job = make_job(tables(), out, defense="none", early_stopping=0, party={"bottom": bottom})
-        strategy = job.strategy()
+        strategy = strategy_of(job)
         strategy.start(grid_of(job, resident), num_rounds=3)
         assert strategy.metrics["exchanges"] == 3 + 4
         weights.append(party_weights(out, "a"))
@@ -121,7 +122,7 @@ def test_early_stopping_restores_the_best_state_on_every_side(tmp_path, schedule
     settings = {"schedule": schedule, "batch_size": 20, "wire": "lossless", "early_stopping": 2}
     job = make_job(keys, tmp_path, defense="none", split_column="split", **settings)
 
-    result = job.strategy().start(grid_of(job), num_rounds=40)
+    result = strategy_of(job).start(grid_of(job), num_rounds=40)
 
     losses = [metrics["validation-loss"] for metrics in result.train_metrics_clientapp.values()]
     assert 2 < len(losses) < 40

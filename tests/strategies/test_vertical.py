@@ -6,6 +6,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import Result, Strategy
 
 from flwr_vfl import PartyHook, VerticalStrategy, VflError, party_app, predict_on_grid, storage
+from flwr_vfl.jobs.job import secret_of, strategy_of
 from flwr_vfl.jobs.simulation import local_grid, party_node
 from flwr_vfl.models.heads import mlp_head
 from flwr_vfl.protocol.wire import address
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("quick")
 
 def trained_state(job):
     """Train, and return every tensor and statistic that a prediction depends on."""
-    job.strategy().start(grid_of(job), num_rounds=3)
+    strategy_of(job).start(grid_of(job), num_rounds=3)
     folder = job.out / "server/models/default"
     tensors = {name: party_weights(job.out, name) for name in job.names}
     tensors["server"] = storage.load(folder / "model.safetensors", "model")[1]
@@ -35,7 +36,7 @@ def test_start_returns_flowers_result_and_calls_evaluate_fn(tmp_path, defense):
         seen[number] = arrays.to_torch_state_dict()
         return MetricRecord({"round": number})
 
-    strategy = job.strategy()
+    strategy = strategy_of(job)
     result = strategy.start(grid_of(job), ArrayRecord(initial), 3, evaluate_fn=evaluate)
 
     assert isinstance(strategy, Strategy)
@@ -53,7 +54,7 @@ def test_start_returns_flowers_result_and_calls_evaluate_fn(tmp_path, defense):
 def test_initial_arrays_of_another_head_are_refused(tmp_path):
     job = make_job(tables(60), tmp_path)
     with pytest.raises(VflError, match="initial_arrays are not this head's"):
-        job.strategy().start(grid_of(job), ArrayRecord(mlp_head(5, 2).state_dict()))
+        strategy_of(job).start(grid_of(job), ArrayRecord(mlp_head(5, 2).state_dict()))
 
 
 def test_parties_are_known_by_name_whatever_their_nodes(tmp_path):
@@ -61,7 +62,7 @@ def test_parties_are_known_by_name_whatever_their_nodes(tmp_path):
     for order in ("abc", "cab"):
         job = make_job(tables(100), tmp_path / order, defense="none")
         grid = local_grid([party_node(job, name) for name in order])
-        heads.append(job.strategy().start(grid, num_rounds=1).arrays.to_torch_state_dict())
+        heads.append(strategy_of(job).start(grid, num_rounds=1).arrays.to_torch_state_dict())
     torch.testing.assert_close(*heads, rtol=0, atol=0)
 
 
@@ -108,7 +109,7 @@ def test_no_message_carries_a_raw_value_or_a_weight(tmp_path, hooks, expected):
     exact = {"precision": "float64", "wire": "lossless"}
     job = make_job(keys, tmp_path, party={"hooks": [Watch, *hooks]}, **exact)
     crossed = record(grid := grid_of(job))
-    head = job.strategy().start(grid, num_rounds=2).arrays.to_torch_state_dict()
+    head = strategy_of(job).start(grid, num_rounds=2).arrays.to_torch_state_dict()
     predict_on_grid(grid, store=tmp_path / "server", rows=keys["labels"], matching="plain")
 
     arrays = (a for m in crossed for r in m.content.array_records.values() for a in r.values())
@@ -121,7 +122,7 @@ def test_no_message_carries_a_raw_value_or_a_weight(tmp_path, hooks, expected):
     }
     assert {name for name, v in secrets.items() if np.isin(sent[sent != 0], v).any()} == expected
     text = "".join(wire_text(message) for message in crossed)
-    words = ["diagnosis", "influenza", "defaulted", job.secret_of("party", "a").hex()]
+    words = ["diagnosis", "influenza", "defaulted", secret_of(job, "party", "a").hex()]
     assert [word for word in [*words, *(f"{v:.12f}"[:9] for v in raw.flat)] if word in text] == []
     assert "00039" in text
 
@@ -140,7 +141,7 @@ def test_a_refusal_quotes_nothing_from_the_file(tmp_path):
     job = make_job(keys, tmp_path)
     crossed = record(grid := grid_of(job))
     with pytest.raises(VflError, match="Its own log has the detail"):
-        job.strategy().start(grid)
+        strategy_of(job).start(grid)
     assert "Lovelace" not in "".join(map(wire_text, crossed))
     assert "Lovelace" in (tmp_path / "parties/a/party.log").read_text()
 

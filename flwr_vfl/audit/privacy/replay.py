@@ -15,12 +15,10 @@ from flwr_vfl.audit.privacy.scores import Scorer
 from flwr_vfl.audit.privacy.subjects import Subject
 from flwr_vfl.audit.section import unlogged
 from flwr_vfl.clients.model import Record
-from flwr_vfl.data.labels import read_labels
 from flwr_vfl.data.preprocessing import Preprocessor
-from flwr_vfl.jobs.job import Job
+from flwr_vfl.jobs.job import Job, rows_of, strategy_of
 from flwr_vfl.jobs.simulation import local_grid, own_logs, party_node
 from flwr_vfl.protocol.messages import MAX_WIDTH
-from flwr_vfl.strategies.rows import JobRows
 
 # The head takes no part in what a party releases, unless a defence is asked for.
 _COPY = {"defense": "none", "seed": 0, "max_width": MAX_WIDTH}
@@ -64,11 +62,11 @@ def replay(subjects: Sequence[Subject], keys: Mapping[str, Any]) -> Replay:
         parties = {subject.name: subject.as_party() for subject in subjects}
         job = Job.parse({**_COPY, **keys, "parties": parties, "out": Path(out)}, "the audit's copy")
         nodes = {name: party_node(job, name, resident=True) for name in job.names}
-        grid, strategy = local_grid(list(nodes.values())), job.strategy()
+        grid, strategy = local_grid(list(nodes.values())), strategy_of(job)
         transcripts = eavesdrop(grid)
         with unlogged(), own_logs({name: node.store for name, node in nodes.items()}):
             strategy.start(grid, num_rounds=job.rounds)
-        labelled = JobRows(read_labels(job.labels, job), job, job.secret_of("server") or b"")
+        labelled = rows_of(job)
         captures = {}
         for subject in subjects:
             store = nodes[subject.name].store
