@@ -148,11 +148,12 @@ def test_the_files_of_a_default_training(tmp_path, quick):
 
 
 def write(path, kind, fields, shapes):
-    """Write a version 1 file without the product's help. Its numbers are exact in binary."""
-    tensors = {
-        name: ((torch.arange(math.prod(shape)) * 7 % 11 - 5) / 16).view(shape)
-        for name, shape in shapes.items()
-    }
+    """Write a version 1 file without the product's help. A shape gets numbers exact in binary."""
+
+    def filled(shape):
+        return ((torch.arange(math.prod(shape)) * 7 % 11 - 5) / 16).view(shape)
+
+    tensors = {name: s.clone() if torch.is_tensor(s) else filled(s) for name, s in shapes.items()}
     header = json.dumps({"kind": kind, "format_version": 1, **fields})
     path.parent.mkdir(parents=True, exist_ok=True)
     safetensors.torch.save_file(tensors, path, {"flwr_vfl": header})
@@ -160,11 +161,12 @@ def write(path, kind, fields, shapes):
 
 def dense(prefix, layers):
     """Return the shapes of dense layers, given their outputs and inputs by position."""
-    weights = {f"{prefix}/{index}.weight": shape for index, shape in layers.items()}
-    return weights | {f"{prefix}/{index}.bias": shape[:1] for index, shape in layers.items()}
+    weights = {f"{prefix}{index}.weight": shape for index, shape in layers.items()}
+    return weights | {f"{prefix}{index}.bias": shape[:1] for index, shape in layers.items()}
 
 
-def test_a_version_1_model_predicts_as_it_did(tmp_path):
+def version_1_model(out, parties, defense, hooks):
+    """Write a model whose parties all have one bottom, and whose hooks have these tensors."""
     number = {
         "parser": {"kind": "number", "decimal": ".", "order": None},
         "scaler": {
@@ -181,27 +183,61 @@ def test_a_version_1_model_predicts_as_it_did(tmp_path):
     columns = [["x", number], ["z", number]]
     preprocessing = {"format": 1, "columns": columns, "array": None, "description": [], "notes": []}
     record = {
-        **{"party": "bank", "model": MODEL, "manifest": MANIFEST, "dataset": "train"},
+        **{"model": MODEL, "manifest": MANIFEST, "dataset": "train"},
         **{"fingerprint": {}, "schedule": "epoch", "encoding": "int8", "final": 3},
         **{"train_rows": 7, "validation_rows": 1, "shape": [2], "preprocessing": preprocessing},
         "settings": {"bottom": {"use": "mlp", "settings": {}}, "width": None, "rotation": "auto"},
     }
-    bottom = dense("weights", {1: [64, 2], 3: [64, 64], 5: [16, 64]})
+    bottom = dense("weights/", {1: [64, 2], 3: [64, 64], 5: [16, 64]})
     bottom |= {"weights/1.rotation.matrix": [2, 2], "epoch": [], "rows": [0]}
-    store, folder = tmp_path / "parties" / "bank", tmp_path / "server" / "models" / "default"
-    write(store / "secret.safetensors", "secret", {"secret": "01" * 32}, {})
-    write(store / "models" / MODEL / "model.safetensors", "party model", record, bottom)
-    head = dense("head", {0: [64, 16], 2: [2, 64]}) | {"baseline": [2], "scale": [0]}
-    write(folder / "model.safetensors", "model", {"model": MODEL}, head)
+    for party in parties:
+        store, fields = out / "parties" / party, record | {"party": party}
+        write(store / "secret.safetensors", "secret", {"secret": "01" * 32}, {})
+        write(store / "models" / MODEL / "model.safetensors", "party model", fields, bottom)
+    folder, hidden = out / "server" / "models" / "default", 64 if len(parties) == 1 else 128
+    head = dense("head/", {0: [hidden, 16 * len(parties)], 2: [2, hidden]})
+    tensors = head | hooks | {"baseline": [2], "scale": [0]}
+    write(folder / "model.safetensors", "model", {"model": MODEL}, tensors)
     manifest = {
         **{"kind": "manifest", "format_version": 1, "model": MODEL, "digest": MANIFEST},
-        **{"parties": ["bank"], "widths": [16], "preprocessing": None, "libraries": {}},
-        "weights": {"bank": "35395299964e7d44cd6f4c3bdfc9f571"},
+        **{"parties": parties, "widths": [16] * len(parties)},
+        **{"preprocessing": None, "libraries": {}},
+        "weights": dict.fromkeys(parties, "35395299964e7d44cd6f4c3bdfc9f571"),
         "target": {"kind": "binary", "columns": ["y"], "classes": ["no", "yes"]},
-        "settings": {"target": "y", "defense": "none", "hooks": []},
+        "settings": {"target": "y", "defense": defense, "hooks": []},
     }
     (folder / "manifest.json").write_text(json.dumps(manifest))
 
-    data = pd.DataFrame({"id": ["1", "2", "3"], "x": [0.5, -3, 40], "z": [2, 3.5, None]})
-    frame = flwr_vfl.predict(tmp_path, {"bank": data})
+
+ROWS = pd.DataFrame({"id": ["1", "2", "3"], "x": [0.5, -3, 40], "z": [2, 3.5, None]})
+
+
+def test_a_version_1_model_predicts_as_it_did(tmp_path):
+    version_1_model(tmp_path, ["bank"], "none", {})
+    frame = flwr_vfl.predict(tmp_path, {"bank": ROWS})
     assert frame["probability"].tolist() == pytest.approx([0.91338, 0.7115, 0.08252], abs=1e-4)
+
+
+def test_a_defended_version_1_model_predicts_as_it_did(tmp_path):
+    common = {
+        "layout/widths": torch.tensor([16] * 3),
+        "layout/suspect": torch.tensor([True] * 3),
+        "layout/outputs": torch.tensor(2),
+        "scaler.centre": [48],
+        "scaler.spread": torch.full([48], 4.0),
+        "scaler.radius": torch.full([3], 99.0),
+    }
+    search = dense("own.autoencoder.encoder.", {0: [96, 51], 2: [32, 96]})
+    search |= dense("own.autoencoder.decoder.", {0: [96, 32]})
+    search |= {"own.autoencoder.decoder.2.weight": [48, 96], "own.whitening": torch.eye(48)}
+    search["own.alarms.thresholds"] = torch.tensor([[1e3, 1e3, 1e-3], [1e3, 1e3, 1e3]])
+    consensus = {"own.enforced": torch.tensor([True] * 3), "own.slack": [3, 2]}
+    for panel in range(3):
+        consensus |= dense(f"own.heads.{panel}.", {0: [64, 16], 2: [2, 64]})
+    hooks = storage.nest("hooks/1", common | search) | storage.nest("hooks/2", common | consensus)
+    version_1_model(tmp_path, ["a", "b", "c"], "rvfr", hooks)
+
+    frame = flwr_vfl.predict(tmp_path, {"a": ROWS, "b": ROWS[:2], "c": ROWS}, certify=True)
+    assert frame["suspects"].tolist() == ["a|c", "c", ""]
+    assert frame["certified"].tolist() == [False, True, True]
+    assert frame["probability"].tolist() == pytest.approx([0.50257, 2.5134e-41, 0.49748], 1e-3, 0)

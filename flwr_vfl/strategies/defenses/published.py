@@ -10,6 +10,7 @@ from flwr_vfl.strategies.defenses.fitted import FittedHook
 from flwr_vfl.strategies.hooks import Blocks, HookContext, join, split_like, widths_of
 
 _PAPER_STEPS = 2
+_NARROW_CODE = 8
 
 
 class DescentPurification(FittedHook):
@@ -29,7 +30,10 @@ class DescentPurification(FittedHook):
     def build(self, widths: Sequence[int], suspect: Sequence[bool], outputs: int) -> nn.Module:
         """Create the autoencoder."""
         features = sum(widths)
-        self.autoencoder = Autoencoder(features, 2 * features, max(2, features // 2))
+        # The paper gives no width. A code with room to spare reproduces a forged block as it is,
+        # so this one gets about the dimensions that the classes span.
+        latent = max(2, min(features // 2, max(_NARROW_CODE, outputs - 1)))
+        self.autoencoder = Autoencoder(features, 2 * features, latent)
         return self.autoencoder
 
     def fit(self, embeddings: Blocks, context: HookContext) -> None:
