@@ -20,7 +20,7 @@ class PartyError(VflError):
     party : str
         The party's name.
     code : str
-        Why, as one of the protocol's refusal codes or ``"unreachable"``.
+        Why, if a caller acts on it: a refusal's name, or a reason that the label holder found.
     """
 
     def __init__(self, message: str, party: str = "", code: str = "") -> None:

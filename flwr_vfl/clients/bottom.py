@@ -9,6 +9,7 @@ from torch.nn.modules.conv import _ConvNd
 
 from flwr_vfl.clients.limits import NormClip
 from flwr_vfl.clients.settings import PartySettings
+from flwr_vfl.errors import InputError
 from flwr_vfl.models.bottoms import BOTTOMS, DEFAULT_WIDTH
 from flwr_vfl.models.learner import Learner
 from flwr_vfl.models.passes import build_optimizer, check_trainable, output_width
@@ -41,6 +42,8 @@ def build_bottom(settings: PartySettings, example: Tensor, secret: bytes) -> nn.
         if position != "none":
             key = derive_key(secret, "rotation")
             bottom = rotate(bottom, example, position, key, outputs=settings.rotation_width)
+        elif settings.rotation_width:
+            raise InputError("'rotation_width' needs a rotation. Set 'rotation', or remove it.")
     if settings.noise and isinstance(settings.bottom.use, str) and settings.bottom.use in BOTTOMS:
         # Random initial weights send a sketch of the whole row, which training does not erase and
         # many rounds average clear of the noise. Starting near zero sends only what is learnt.
@@ -65,10 +68,12 @@ def build_learner(
 ) -> Learner:
     """Return what trains `bottom`, with the optimiser and the penalty that the settings name."""
     learner = Learner(bottom, _optimizer(settings, bottom, example), key, _penalty(settings))
-    if settings.clip:
-        learner.stride = _CLIPPED_STRIDE * settings.clip
-    elif any(isinstance(layer, _ConvNd) for layer in bottom.modules()):
+    if any(isinstance(layer, _ConvNd) for layer in bottom.modules()):
         learner.stride = _CONVOLUTION_STRIDE
+    if settings.clip:
+        # Shorter steps from a quiet start would never rise above the noise.
+        within = _CLIPPED_STRIDE * settings.clip
+        learner.stride = within if settings.noise else min(within, learner.stride)
     return learner
 
 

@@ -1,7 +1,7 @@
 """A party's extension points. Release limits and adversarial parties are both built on them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Literal
 
@@ -34,6 +34,7 @@ class PartyContext:
     phase: Phase
     ids: Sequence[str]
     inputs: Tensor
+    _: KW_ONLY
     party: str = ""
     bottom: nn.Module = field(default_factory=nn.Identity)
     step: int = 0

@@ -24,16 +24,15 @@ class NormClip(nn.Module):
 class ReleaseLimit(PartyHook):
     """Clip each embedding, then add Gaussian noise keyed by the row and by `version`."""
 
-    clip: float | None
+    clip: float
     noise: float
     key: bytes
     version: str
 
     def on_release(self, embeddings: Tensor, context: PartyContext) -> Tensor:
         """Return what may leave."""
-        if self.clip is not None:
-            # A label holder that drives the weights to NaN must not see which rows overflow.
-            embeddings = clip_norm(embeddings.nan_to_num(0.0, 0.0, 0.0), self.clip)
+        # A label holder that drives the weights to NaN must not see which rows overflow.
+        embeddings = clip_norm(embeddings.nan_to_num(0.0, 0.0, 0.0), self.clip)
         if not self.noise or not len(embeddings):
             return embeddings
         width = embeddings.shape[1]

@@ -79,10 +79,16 @@ class PartyModel:
 
     def prepare(self, phase: Phase, ids: Sequence[str], inputs: Tensor) -> PartyContext:
         """Return the context for these rows, with `on_inputs` applied."""
-        who = self.record.party
         inputs = inputs.to(self.example)
         context = PartyContext(
-            phase, ids, inputs, who, self.bottom, self.step, self.epoch, self._hook_key
+            phase,
+            ids,
+            inputs,
+            party=self.record.party,
+            bottom=self.bottom,
+            step=self.step,
+            epoch=self.epoch,
+            key=self._hook_key,
         )
         for hook in self.hooks:
             context.inputs = hook.on_inputs(context.inputs, context)
@@ -164,4 +170,7 @@ class PartyModel:
         return [hook.build(PartyHook) for hook in self.settings.hooks]
 
     def _named_hooks(self) -> list[tuple[str, PartyHook]]:
-        return [(f"hooks/{i}-{type(hook).__name__}", hook) for i, hook in enumerate(self.hooks)]
+        """Name each hook by its class, so that adding another kind takes no state from it."""
+        kinds = [type(hook).__name__ for hook in self.hooks]
+        names = (f"hooks/{kinds[:i].count(kind)}-{kind}" for i, kind in enumerate(kinds))
+        return list(zip(names, self.hooks, strict=True))

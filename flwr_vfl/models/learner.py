@@ -53,6 +53,8 @@ class Learner:
     ) -> None:
         """Take the epoch schedule's local steps towards ``h - std(h) * whitened(g)``.
 
+        A gradient that is too wide to whiten cheaply is only scaled.
+
         Parameters
         ----------
         inputs, gradient : Tensor

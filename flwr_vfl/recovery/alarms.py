@@ -15,7 +15,7 @@ class Alarms(nn.Module):
     """A threshold for each party that may lie, and each *level* of absence.
 
     The levels are 0, 1, 2, 4, ... absent parties, up to all but two. A row takes the first level
-    that covers its absences.
+    that covers its absences, or else the last.
     """
 
     thresholds: Tensor
@@ -29,7 +29,8 @@ class Alarms(nn.Module):
 
     def for_rows(self, mask: Tensor) -> Tensor:
         """Return the thresholds ``[n, M]`` of rows whose present blocks are `mask`."""
-        return self.thresholds[self._level_of(mask)]
+        bounds = torch.tensor(self._levels[:-1], dtype=torch.long, device=mask.device)
+        return self.thresholds[torch.bucketize((~mask).sum(1), bounds)]
 
     def calibrate(
         self,
@@ -65,9 +66,10 @@ class Alarms(nn.Module):
         leaving_order = draws.where(mask, -1).argsort(1).argsort(1)
         enough = (counted.sum(0) / 2).clamp(1, _ENOUGH_ROWS)
         confidence = 1 - false_alarms / max(1, sum(self._suspect))
-        for level, absent in reversed(list(enumerate(self._levels))):
+        # The first turn has every block alone. It serves a party that has too few rows in company.
+        for level, absent in reversed(list(enumerate([*self._levels, mask.shape[1] - 1]))):
             scores = margins[rows] * misfits(rows, mask & (leaving_order >= absent))
-            covered = self._level_of(mask) <= level
+            covered = (~mask).sum(1) <= absent
             for party in (party for party, may_lie in enumerate(self._suspect) if may_lie):
                 own, wider = counted[:, party] & covered, judged[:, party] & covered
                 # Where few rows are this complete, the looser threshold of the level above stays.
@@ -75,7 +77,3 @@ class Alarms(nn.Module):
                     overall = quantile(scores[own, party], confidence)
                     by_stratum = largest_quantile(scores[wider, party], strata[wider], 0.9)
                     self.thresholds[: level + 1, party] = overall.max(by_stratum) + 1e-6
-
-    def _level_of(self, mask: Tensor) -> Tensor:
-        bounds = torch.tensor(self._levels[:-1], dtype=torch.long, device=mask.device)
-        return torch.bucketize((~mask).sum(1), bounds)

@@ -1,7 +1,7 @@
 """The label holder's extension points. Every defence is a list of these hooks."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -27,7 +27,7 @@ class HookContext:
         final head fitted, and ``"predict"``.
     mask : Tensor
         ``[rows, parties]``, true where a block is present. An absent block holds zeros. A hook
-        that distrusts a block assigns a new mask.
+        that distrusts a block assigns a new mask, which blanks it only in `Hook.on_embeddings`.
     rows : Tensor
         The rows' positions among the job's ids, sorted. Empty when predicting.
     targets : Tensor, optional
@@ -36,6 +36,8 @@ class HookContext:
         ``[rows]``. In the ``"fit"`` phase, true for the rows to calibrate on and not to fit.
     trusted : sequence of str
         The parties that are assumed never to lie.
+    generator : torch.Generator
+        Seeded from the label holder's secret while training and fitting, and then by a constant.
     received, received_mask
         The blocks and the mask as they came, before any hook.
     suspects : Tensor
@@ -51,6 +53,7 @@ class HookContext:
     phase: Phase
     parties: Sequence[str]
     mask: Tensor
+    _: KW_ONLY
     task: Task = field(default_factory=lambda: Task("binary", 2))
     rows: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
     targets: Tensor | None = None

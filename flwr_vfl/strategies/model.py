@@ -123,7 +123,7 @@ class ServerModel:
     def context(self, phase: Phase, mask: Tensor, **more: Any) -> HookContext:
         """Return a context for rows with this mask."""
         parties = self.manifest.parties
-        return HookContext(phase, parties, mask, self.task, trusted=self.trusted, **more)
+        return HookContext(phase, parties, mask, task=self.task, trusted=self.trusted, **more)
 
     def scores(self, blocks: Blocks, context: HookContext) -> Tensor:
         """Run the hooks and the head. Gradients flow, so that an audit can attack through it."""

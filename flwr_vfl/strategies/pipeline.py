@@ -81,6 +81,6 @@ def _changed(
     if {party: getattr(block, "shape", None) for party, block in found} != shapes:
         raise InputError(
             f"{method.__qualname__} must return a dict of tensors with the shapes it was given, "
-            f"{shapes}. To leave a block out, assign a new context.mask."
+            f"{shapes}. To leave a block out, assign a new context.mask in on_embeddings."
         )
     return {party: result[party] for party in blocks}

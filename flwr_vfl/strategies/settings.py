@@ -119,7 +119,8 @@ def checked_parties(parties: Sequence[str], settings: StrategySettings) -> list[
         if not re.fullmatch(NAME_PATTERN, name) or name == OWN_FEATURES:
             raise InputError(
                 f"'{name}' cannot name a party. Use up to 64 letters, digits, spaces, dots, "
-                f"hyphens and underscores, and not '{OWN_FEATURES}'; as in --party NAME=FILE."
+                f"hyphens and underscores, with no dot at the end, and not '{OWN_FEATURES}'; as in "
+                "--party NAME=FILE."
             )
         # Names become folders, and some file systems ignore case.
         if [other.casefold() for other in names].count(name.casefold()) > 1:

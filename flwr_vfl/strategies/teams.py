@@ -134,7 +134,13 @@ class Team(ABC):
         targets = room.rows.teaching[rows].to(mask.device)
         generator = derive_generator(self.key, phase, self.progress.version)
         context = HookContext(
-            phase, self.parties, mask, self.task, rows, targets, trusted=room.trusted
+            phase,
+            self.parties,
+            mask,
+            task=self.task,
+            rows=rows,
+            targets=targets,
+            trusted=room.trusted,
         )
         context.generator = generator
         return room.pipeline.arrive(blocks, context), context, targets

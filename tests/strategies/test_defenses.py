@@ -32,7 +32,7 @@ def context(phase, blocks, task=CLASSES, **more):
     mask = more.pop("mask", torch.ones(len(join(blocks)), len(blocks), dtype=torch.bool))
     generator = torch.Generator().manual_seed(0)
     return HookContext(
-        phase, list(blocks), mask, task, generator=generator, received=blocks, **more
+        phase, list(blocks), mask, task=task, generator=generator, received=blocks, **more
     )
 
 
@@ -114,6 +114,16 @@ def test_absences_raise_no_false_alarms_and_hide_no_liar(search, absent):
     search.before_head(blocks | {"b": blocks["b"] + 2 * torch.eye(6)[0]}, attacked)
     assert honest.suspects.any(1).float().mean() < 0.1
     assert attacked.suspects[:, 1].float().mean() > 0.9
+
+
+def test_rows_that_a_party_holds_alone_do_not_loosen_its_alarm():
+    def threshold(lacking):
+        hook, (blocks, labels) = SearchPurification(), views(1200, "ab")
+        mask = torch.stack([torch.ones(1200).bool(), torch.arange(1200) % 10 >= lacking], 1)
+        fit(hook, blocks | {"b": blocks["b"] * mask[:, 1:]}, labels, mask=mask)
+        return hook.purifier.alarms.thresholds[0, 0]
+
+    assert threshold(lacking=1) < 1.5 * threshold(lacking=0)
 
 
 def test_a_party_whose_partners_are_absent_is_dropped_only_for_its_size(search):

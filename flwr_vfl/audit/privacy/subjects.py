@@ -70,7 +70,7 @@ class Subject:
 
     def bottom(self, secret: bytes) -> nn.Module:
         """Return the untrained bottom that `secret` gives, without its rotation."""
-        settings = self.settings.model_copy(update={"rotation": "none"})
+        settings = self.settings.model_copy(update={"rotation": "none", "rotation_width": None})
         example = self.scorer.inputs[:2].to(getattr(torch, settings.precision))
         return build_bottom(settings, example, secret)
 
