@@ -61,11 +61,11 @@ def load(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise _unreadable(path, kind) from error
 
 
-def save_json(path: Path, kind: str, fields: Mapping[str, Any]) -> None:
-    """Write a JSON document for people and other programs. It must hold no secret."""
+def save_json(path: Path, kind: str, fields: Mapping[str, Any], *, private: bool = False) -> None:
+    """Write a JSON document for people and other programs."""
     document = {"kind": kind, "format_version": FORMAT_VERSION, **fields}
     text = json.dumps(document, indent=2, ensure_ascii=False, allow_nan=False)
-    write_bytes(path, f"{text}\n".encode(), private=False)
+    write_bytes(path, f"{text}\n".encode(), private=private)
 
 
 def load_json(path: Path, kind: str) -> dict[str, Any]:

@@ -3,11 +3,13 @@
 import hashlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import get_args
 
 import torch
 from torch import Tensor
 
-from flwr_vfl.clients.hooks import PartyContext, PartyHook
+from flwr_vfl.clients.hooks import PartyContext, PartyHook, Phase
+from flwr_vfl.errors import InputError
 
 AT_INFERENCE = ("test", "predict")
 
@@ -22,7 +24,7 @@ def chosen_rows(ids: Sequence[str], share: float, salt: str = "") -> Tensor:
 
 def rows_of(ids: Sequence[str], wanted: Collection[str]) -> Tensor:
     """Return ``[rows]``, true where the id is one of `wanted`."""
-    wanted = set(wanted)
+    wanted = set(map(str, wanted))
     return torch.tensor([id_ in wanted for id_ in ids], dtype=torch.bool)
 
 
@@ -32,6 +34,10 @@ class Lie(PartyHook):
 
     phases: Sequence[str] = AT_INFERENCE
     share: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not set(self.phases) <= set(known := get_args(Phase)):
+            raise InputError(f"An attack's phases are a list out of {known}, not {self.phases!r}.")
 
     def forge(self, embeddings: Tensor, context: PartyContext) -> Tensor:
         """Return what to send in place of `embeddings`."""
@@ -65,14 +71,14 @@ class SignFlip(Scale):
 
 @dataclass(kw_only=True)
 class Noise(Lie):
-    """Add Gaussian noise, `scale` times the embeddings' own size."""
+    """Add Gaussian noise, `factor` times the embeddings' own size."""
 
-    scale: float = 10.0
+    factor: float = 10.0
 
     def forge(self, embeddings: Tensor, context: PartyContext) -> Tensor:
         """Return the noisy embeddings."""
         draws = torch.randn(embeddings.shape, generator=context.generator).to(embeddings)
-        return embeddings + self.scale * embeddings.square().mean().sqrt() * draws
+        return embeddings + self.factor * embeddings.square().mean().sqrt() * draws
 
 
 @dataclass(kw_only=True)
@@ -94,10 +100,10 @@ class Withhold(Lie):
 
 @dataclass(kw_only=True)
 class Swap(Lie):
-    """Send `scale` times the mean embedding of the `known` ids, which are of the target class."""
+    """Send `factor` times the mean embedding of the `known` ids, which are of the target class."""
 
     known: Sequence[str]
-    scale: float = 1.0
+    factor: float = 1.0
     _typical: Tensor | None = field(default=None, init=False)
 
     def on_release(self, embeddings: Tensor, context: PartyContext) -> Tensor:
@@ -110,7 +116,7 @@ class Swap(Lie):
     def forge(self, embeddings: Tensor, context: PartyContext) -> Tensor:
         """Return the target class's embedding."""
         assert self._typical is not None
-        return self.scale * self._typical.to(embeddings)
+        return self.factor * self._typical.to(embeddings)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return the target class's embedding."""

@@ -28,7 +28,7 @@ from flwr_vfl.strategies.model import ServerModel, model_folder
 
 @dataclass(kw_only=True)
 class Insider(PartyHook):
-    """A party that can run the whole model itself.
+    """A party that can run the model itself, though without the label holder's own features.
 
     Attributes
     ----------

@@ -10,7 +10,7 @@ from flwr_vfl.audit.backdoor_trial import BackdoorTrial
 from flwr_vfl.audit.privacy.cases import job_case
 from flwr_vfl.audit.section import Section, Verdict, render, unlogged
 from flwr_vfl.data.labels import Target
-from flwr_vfl.errors import InputError
+from flwr_vfl.errors import VflError
 from flwr_vfl.jobs.job import Job
 from flwr_vfl.strategies import logger
 from flwr_vfl.strategies.model import Manifest, model_folder
@@ -45,7 +45,7 @@ def audit_backdoors(folder: Path, settings: StrategySettings) -> Section:
             findings["attacks"] = {
                 title: _compare(job, title, kind, defense) for title, kind in BACKDOORS.items()
             }
-        except InputError as error:
+        except VflError as error:
             findings["skipped"] = [f"A sample of the rows does not allow it: {error}"]
     html = render("backdoors.html", **findings)
     return Section("backdoors", findings, html, _verdicts(findings, settings.trusted))
@@ -84,7 +84,7 @@ def _verdicts(findings: dict[str, Any], trusted: Sequence[str]) -> list[Verdict]
         return max([(0.0, ""), *turned])
 
     if worst("undefended")[0] <= _HOLDS and worst("defended")[0] <= _HOLDS:
-        text = "No backdoor worked even without a defence, so this audit says nothing about them."
+        text = "No untrusted party's backdoor worked even undefended, so this says nothing of them."
         return [Verdict("caution", text)]
     turned, party = worst(findings["model_is"])
     text = (

@@ -40,8 +40,7 @@ def shapley_values(value: Callable[[frozenset[int]], float], players: int) -> li
 def audit_contributions(model: ServerModel, data: Embedded) -> Section:
     """Return each party's score alone, the score lost without it, and its Shapley value."""
     rows, task, names = held_out(data), model.task, model.manifest.parties
-    measured = task.measure(model.predict(rows.blocks, rows.mask).scores, rows.targets)
-    metric = task.headline if task.headline in measured else "accuracy"
+    metric = task.headline(task.measure(model.predict(rows.blocks, rows.mask).scores, rows.targets))
 
     def value(present: frozenset[int]) -> float:
         shown = rows.mask & torch.tensor([i in present for i in range(len(names))]).to(rows.mask)

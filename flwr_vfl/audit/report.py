@@ -52,6 +52,12 @@ def audit(path: Path, settings: AuditSettings) -> tuple[Path, list[Verdict]]:
     folder = path
     if path.is_file() and path.suffix != ".toml":
         raise InputError(f"{path} is a file. Give the folder that train wrote, or a party.toml.")
+    if path.is_file() and settings.data:
+        raise InputError(f"{path} names the party's file itself. Leave --data out.")
+    if (path.is_file() or settings.data) and (settings.model or settings.only == "robustness"):
+        raise InputError(
+            "A party audits only the privacy of its newest model. Leave --model and --only out."
+        )
     if path.is_file():
         folder, sections = (
             load_party(path).store.folder,

@@ -42,7 +42,7 @@ def audit_robustness(model: ServerModel, data: Embedded) -> Section:
             attack: {side: trial.run(attack, [party]) for side, trial in trials.items()}
             for attack in ATTACKS
         }
-    metric = task.headline if task.headline in trials[own].clean else "accuracy"
+    metric = task.headline(trials[own].clean)
     guess = task.measure(model.tensors["baseline"].expand(len(rows), -1), rows.targets)
     findings = {
         "metric": metric,

@@ -92,7 +92,7 @@ class Trial:
 
     def score(self, result: dict[str, float]) -> float:
         """Return the figure that sums `result` up."""
-        return result.get(self.model.task.headline, result.get("accuracy", 0.0))
+        return result.get(self.model.task.headline(result), 0.0)
 
     def _variants(
         self, attack: str, liars: Sequence[str], columns: Tensor

@@ -96,6 +96,8 @@ def job_from(file: Path | None, keys: dict[str, Any]) -> "Job":
         flags = {"labels": "--labels", "target": "--target", "parties": "--party", "out": "--out"}
         if missing := [flag for key, flag in flags.items() if key not in keys]:
             raise InputError(f"Give {' and '.join(missing)}, or a job file.")
+    elif file.suffix.lower() != ".toml":
+        raise InputError(f"{file} is not a JOB.toml. If it is a party's, write --party before it.")
     from flwr_vfl.jobs.job import Job
 
     return Job.parse(keys, "the command line") if file is None else Job.load(file, **keys)

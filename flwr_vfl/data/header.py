@@ -34,6 +34,7 @@ def find_header(rows: Sequence[Sequence[str]], options: ReadOptions) -> tuple[in
         # Folding every cell of a wide file is slow, and a cell of digits is no header.
         if wanted
         and wanted <= {fold(c) for c in row if len(c) >= min(lengths) and _has_name(c, wanted)}
+        and not (position and _are_alike_data(rows[position - 1], row))
     ]
     usual = Counter(width for width in widths if width).most_common(1)[0][0]
     plausible = next(
@@ -50,3 +51,11 @@ def find_header(rows: Sequence[Sequence[str]], options: ReadOptions) -> tuple[in
 
 def _has_name(cell: str, wanted: set[str]) -> bool:
     return cell in wanted or bool(cell.strip("0123456789.,+- "))
+
+
+def _are_alike_data(above: Sequence[str], row: Sequence[str]) -> bool:
+    """Tell whether both have numbers in the same places. Data may hold a state called "ID"."""
+    numbers = [
+        [bool(c.strip()) and not _has_name(c, set()) for c in cells] for cells in (above, row)
+    ]
+    return any(numbers[1]) and numbers[0] == numbers[1]

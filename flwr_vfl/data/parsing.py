@@ -86,22 +86,23 @@ class Parser:
     def _dates(self, table: Table, name: str, rows: Rows, column: Column) -> Floats:
         text, codes = cells.distinct(column)
         words = text.to_pylist()
-        days = read_dates(words, self.order or "dmy")
+        order = table.date_order or self.order or Conventions(table, rows).date_order(name)
+        days = read_dates(words, order or "dmy")
         # A spreadsheet that has lost a column's format shows days counted from 30 December 1899.
         serial = np.flatnonzero(cells.matches(text, r"^[1-6]\d{4}(\.\d+)?$"))
         days[serial] = [float(words[index]) - 25569 for index in serial]
         doubtful = np.flatnonzero(cells.matches(text, STARTS_WITH_DAY_OR_MONTH))
         other = days.copy()
-        swapped: DateOrder = "dmy" if self.order == "mdy" else "mdy"
+        swapped: DateOrder = "dmy" if order == "mdy" else "mdy"
         other[doubtful] = read_dates([words[index] for index in doubtful], swapped)
         differs = (days < other) | (days > other)
         contradicted = np.isnan(other).sum() < np.isnan(days).sum()
-        if differs.any() and (self.order is None or contradicted):
+        if differs.any() and (order is None or contradicted):
             position = int(differs[codes].argmax())
             raise InputError(
                 f"{table.name}: {quote(words[codes[position]])} in column '{name}' on "
                 f"{table.place(int(rows[position]))} could have the day or the month first. Write "
-                'dates as 2024-01-31, or train with date_order = "dmy" or "mdy" to match the file. '
+                'dates as 2024-01-31, or set date_order = "dmy" or "mdy" to match the file. '
                 f'If these are not dates, set columns = {{ "{name}" = "category" }}.'
             )
         return np.where(np.isnan(days), other, days)[codes]

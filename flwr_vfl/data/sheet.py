@@ -71,6 +71,7 @@ def build_table(sheet: Sheet, options: ReadOptions) -> Table:
     table = Table(sheet.name, ids, ids, sheet.lines, sheet.unit, notes=sheet.notes)
     table.columns = {name or "unnamed 1": column for name, column in columns.items()}
     table.separator, table.decimal = sheet.separator, options.decimal
+    table.date_order = options.date_order
     if options.normalize_ids:
         table.ids = np.array([normalize_id(text) for text in written], dtype=object)
     if len(set(table.ids)) < len(table):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from flwr_vfl.data import cells
 from flwr_vfl.data.cells import Column, Rows, Text
-from flwr_vfl.data.options import DecimalMark
+from flwr_vfl.data.options import DateOrder, DecimalMark
 
 
 @dataclass(eq=False, repr=False)
@@ -35,8 +35,8 @@ class Table:
         The features of an array source: rows of numbers, or images.
     separator : str
         The separator of a text file, which hints at its decimal mark. Empty for other sources.
-    decimal : str, optional
-        The decimal mark, if the options named it.
+    decimal, date_order : str, optional
+        As the options named them, if they did.
     notes : list of str
         What the owner should know about how the source was read.
     """
@@ -50,6 +50,7 @@ class Table:
     array: NDArray[Any] | None = None
     separator: str = ""
     decimal: DecimalMark | None = None
+    date_order: DateOrder | None = None
     notes: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:

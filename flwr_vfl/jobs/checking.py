@@ -18,7 +18,7 @@ from flwr_vfl.data.reading import read_table
 from flwr_vfl.data.table import Table
 from flwr_vfl.errors import InputError
 from flwr_vfl.jobs.job import Job, leak_note
-from flwr_vfl.jobs.label_holder import LabelHolderFile
+from flwr_vfl.jobs.label_holder import LabelHolderFile, beside, prediction_keys
 from flwr_vfl.jobs.simulation import about_party, read_party
 from flwr_vfl.settings import read_toml
 from flwr_vfl.strategies.opening import few_rows_note
@@ -58,13 +58,16 @@ def check_deployed(path: Path) -> Iterator[Finding]:
     """Yield what a deployed party, or label holder, would read from each of its data sets."""
     if "labels" in (keys := read_toml(path)):
         holder = LabelHolderFile.parse(keys, str(path))
-        for file in [holder.labels] if isinstance(holder.labels, str) else holder.labels.values():
-            labels = read_labels(path.parent / Path(file).expanduser(), holder)
-            yield _describe_labels(labels, holder)
+        prediction_keys(holder, path)
+        for file in holder.label_files.values():
+            yield _describe_labels(read_labels(beside(path, file), holder), holder)
+        for file in holder.rows.values():
+            yield _describe_new_rows(read_table(beside(path, file), holder), holder)
     else:
         node = load_party(path)
         for name in node.party.datasets:
-            yield _describe(node.dataset(name).table, node.party)
+            describe = _describe if name == "train" else _describe_new_rows
+            yield describe(node.dataset(name).table, node.party)
 
 
 def check_job(job: Job) -> Iterator[Finding]:
@@ -100,6 +103,14 @@ def _describe(table: Table, options: ReadOptions) -> Finding:
     headline = f"{table.name}: {shape} inputs from each of {len(table):,} rows"
     notes = list(dict.fromkeys([*table.notes, *preprocessor.notes]))
     return Finding(headline, preprocessor.describe(), notes)
+
+
+def _describe_new_rows(table: Table, options: ReadOptions) -> Finding:
+    """Rows to score may be too few to learn from, or be ids alone."""
+    try:
+        return _describe(table, options)
+    except NoFeaturesError:
+        return Finding(f"{table.name}: {len(table):,} rows, which could not train a model", [], [])
 
 
 def _describe_labels(labels: Labels, options: ReadOptions) -> Finding:

@@ -43,7 +43,7 @@ def demonstrate(out: Path) -> dict[str, Result]:
     for name, (ids, images) in job["parties"].items():
         np.savez(files[name], id=ids, x=images)
     known = labels.query("split == 'train' and digit == 0")["id"].tolist()[:_KNOWN_ROWS]
-    liar = Party.model_validate({"data": files[LIAR], "hooks": [Swap(known=known, scale=10)]})
+    liar = Party.model_validate({"data": files[LIAR], "hooks": [Swap(known=known, factor=10)]})
     test = (labels["split"] == "test").to_numpy()
     truth, results = labels["digit"][test].astype(str), {}
     for title, defense in (("undefended", "none"), ("RVFR", "rvfr")):

@@ -60,20 +60,24 @@ class Job(StrategySettings, RayOptions):
         path = Path(path).expanduser()
         values = _given(read_toml(path))
 
-        def anchor(value: Any) -> Any:
-            if isinstance(value, Mapping):
-                return {name: anchor(file) for name, file in value.items()}
+        def anchor(value: Any) -> Path:
             if not isinstance(value, str):
                 raise InputError(f"{path}: {value!r:.60} is not a path. Give one, in quotes.")
             return path.parent / Path(value).expanduser()
 
+        def own_keys(party: Any) -> dict[str, Any]:
+            keys = as_party_keys(party)
+            if isinstance(data := keys.get("data"), Mapping):
+                keys["data"] = {name: anchor(file) for name, file in data.items()}
+            elif data is not None:
+                keys["data"] = anchor(data)
+            # An override for all parties outranks what the file says of one.
+            return {key: value for key, value in keys.items() if key not in for_all}
+
+        for_all = as_party_keys(overrides.get("party", {}))
         values |= {key: anchor(values[key]) for key in ("labels", "out") if key in values}
         if isinstance(values.get("parties"), Mapping):
-            entries = {name: as_party_keys(party) for name, party in values["parties"].items()}
-            values["parties"] = {
-                name: keys | {key: anchor(keys[key]) for key in ("data",) if key in keys}
-                for name, keys in entries.items()
-            }
+            values["parties"] = {name: own_keys(p) for name, p in values["parties"].items()}
         return cls.parse(merged(values, _given(overrides)), str(path))
 
     @classmethod

@@ -16,7 +16,7 @@ from flwr_vfl.protocol.messages import Name
 from flwr_vfl.settings import Settings, read_toml, suggest
 from flwr_vfl.strategies import logger
 from flwr_vfl.strategies.prediction import predict_on_grid
-from flwr_vfl.strategies.settings import DEFAULT_ROUNDS, Names, StrategySettings
+from flwr_vfl.strategies.settings import DEFAULT_ROUNDS, Names, PredictionSettings, StrategySettings
 from flwr_vfl.strategies.vertical import VerticalStrategy
 
 FILE_VARIABLE = "FLWR_VFL_LABEL_HOLDER"
@@ -46,6 +46,11 @@ class LabelHolderFile(StrategySettings):
     rounds: PositiveInt = DEFAULT_ROUNDS
     timeout: PositiveFloat = 3600
     predict: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def label_files(self) -> dict[str, str]:
+        """The labels file of each data set."""
+        return {"train": self.labels} if isinstance(self.labels, str) else self.labels
 
 
 class Order(Settings):
@@ -84,11 +89,10 @@ def server_app() -> ServerApp:
 
 
 def _train(grid: Grid, holder: LabelHolderFile, path: Path) -> None:
-    files = {"train": holder.labels} if isinstance(holder.labels, str) else holder.labels
     strategy = VerticalStrategy(
-        labels=_listed(files, holder.dataset, "labels", path),
+        labels=_listed(holder.label_files, holder.dataset, "labels", path),
         parties=holder.parties,
-        store=_beside(path, holder.store),
+        store=beside(path, holder.store),
         **{name: getattr(holder, name) for name in StrategySettings.model_fields},
     )
     strategy.start(grid, num_rounds=holder.rounds, timeout=holder.timeout)
@@ -104,12 +108,17 @@ def _train(grid: Grid, holder: LabelHolderFile, path: Path) -> None:
     )
 
 
-def _predict(grid: Grid, holder: LabelHolderFile, path: Path) -> None:
-    store = _beside(path, holder.store)
+def prediction_keys(holder: LabelHolderFile, path: Path) -> dict[str, Any]:
+    """Return the checked keys of a prediction by the label holder whose file is `path`."""
     for key in holder.predict.keys() & {"model", "dataset"}:
         raise InputError(f"{path}: '{key}' cannot be under [predict]. Give it in the run config.")
-    settings = holder.model_dump(include=_ALSO_FOR_PREDICTIONS) | holder.predict
-    settings |= {"model": holder.model, "dataset": holder.dataset}
+    keys = holder.model_dump(include=_ALSO_FOR_PREDICTIONS) | holder.predict
+    PredictionSettings.parse(keys, f"{path}, under [predict]")
+    return keys | {"model": holder.model, "dataset": holder.dataset}
+
+
+def _predict(grid: Grid, holder: LabelHolderFile, path: Path) -> None:
+    store, settings = beside(path, holder.store), prediction_keys(holder, path)
     rows = _listed(holder.rows, holder.dataset, "rows", path)
     frame = predict_on_grid(grid, store=store, rows=rows, **settings)
     out = store / "predictions" / holder.model / f"{holder.dataset}.csv"
@@ -122,8 +131,9 @@ def _listed(files: Mapping[str, str], dataset: str, key: str, path: Path) -> Pat
     if dataset not in files:
         fix = suggest(dataset, list(files)) if files else f'Add {dataset} = "FILE" under [{key}].'
         raise InputError(f"{path}: '{key}' lists no data set '{dataset}'. {fix}")
-    return _beside(path, files[dataset])
+    return beside(path, files[dataset])
 
 
-def _beside(path: Path, name: str) -> Path:
+def beside(path: Path, name: str) -> Path:
+    """Return the file that the config at `path` calls `name`."""
     return path.parent / Path(name).expanduser()

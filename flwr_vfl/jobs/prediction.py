@@ -46,13 +46,14 @@ def predict(
     """
     folder = Path(folder).expanduser()
     defaults = {"matching": "plain", "continue_without": False, "model": model_name(folder)}
+    for_all = as_party_keys(settings.pop("party", {}))
     options = PredictionSettings.parse(defaults | settings, "predict()")
     model = load_model(folder / "server", options)
     if not parties:
         raise InputError("There is no party to predict from. Give at least one.")
     common = {key: getattr(options, key) for key in INHERITED if key in options.model_fields_set}
     nodes = [
-        stored_party(folder, model, name, common | as_party_keys(party))
+        _stored_party(folder, model, name, common, for_all | as_party_keys(party))
         for name, party in parties.items()
     ]
     if rows is None:
@@ -87,8 +88,14 @@ class _SharedStore(Store):
         return self._match
 
 
-def stored_party(folder: Path, model: ServerModel, name: str, keys: Mapping[str, Any]) -> PartyNode:
-    """Return a party of a finished job, with its stored settings under the given `keys`."""
+def _stored_party(
+    folder: Path, model: ServerModel, name: str, common: Mapping[str, Any], keys: Mapping[str, Any]
+) -> PartyNode:
+    """Return a party of a finished job, with its stored settings under its own `keys`.
+
+    As in training, the label holder's `common` keys reach it only where it did not differ. The
+    device always does, since this machine may lack the one that it trained on.
+    """
     manifest, dataset = model.manifest, model.settings.dataset
     if name not in manifest.weights:
         raise InputError(
@@ -102,7 +109,11 @@ def stored_party(folder: Path, model: ServerModel, name: str, keys: Mapping[str,
             "same training, or leave the party out."
         )
     record, _ = Record.load(store.model_folder(manifest.model))
-    party = Party.parse(beyond_preset(record.settings) | dict(keys), f"the party '{name}'")
+    differed = {key for key in common if record.settings.get(key) != manifest.settings.get(key)}
+    inherited = {key: common[key] for key in common.keys() - (differed - {"device"})}
+    party = Party.parse(
+        beyond_preset(record.settings) | inherited | dict(keys), f"the party '{name}'"
+    )
     data = party.datasets.get(dataset) if isinstance(party.data, Mapping) else party.data
     if data is None:
         raise InputError(f"The party '{name}' has no data set '{dataset}'. Give its data.")

@@ -72,7 +72,7 @@ def run_job(job: Job, grid: Grid | None = None) -> dict[str, Any]:
     metrics = strategy.metrics
     metrics["notes"] = [*notes, *_near_misses(job, metrics), *metrics["notes"]]
     metrics["notes"] += [note for name in job.names if (note := leak_note(job, name))]
-    storage.save_json(job.out / "job.json", "job", describe(job))
+    storage.save_json(job.out / "job.json", "job", describe(job), private=job.seed is not None)
     storage.save_json(job.out / "metrics.json", "metrics", metrics)
     return metrics
 

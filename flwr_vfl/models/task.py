@@ -1,5 +1,6 @@
 """What is predicted: the loss, the decision and the scores of each kind of task."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Literal
 
@@ -27,10 +28,9 @@ class Task:
         """Whether the targets are values rather than classes."""
         return self.kind == "regression"
 
-    @property
-    def headline(self) -> str:
-        """The name of the metric that sums a model up."""
-        return HEADLINES[self.kind]
+    def headline(self, measured: Container[str]) -> str:
+        """Return the metric that sums a model up. Rows of one class have no AUC."""
+        return HEADLINES[self.kind] if HEADLINES[self.kind] in measured else "accuracy"
 
     def losses(self, scores: Tensor, targets: Tensor) -> Tensor:
         """Return each row's cross-entropy or mean squared error."""

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 import torch
 
-from flwr_vfl import Party, PartyHook, predict, train
+from flwr_vfl import Party, PartyContext, PartyHook, VflError, predict, train
 from flwr_vfl.attacks import Fgsm, Noise, Scale, SignFlip, Skew, Swap, WhiteBox, Withhold
 from flwr_vfl.audit.trials import Trial, held_out
 from flwr_vfl.strategies.frozen import Embedded
@@ -42,7 +42,7 @@ def trial_of(folder, **settings):
 
 @pytest.mark.parametrize(
     "lie",
-    [Scale(factor=30), SignFlip(factor=-10), Noise(), Swap(known=["0000", "0010"], scale=10)],
+    [Scale(factor=30), SignFlip(factor=-10), Noise(), Swap(known=["0000", "0010"], factor=10)],
     ids=lambda lie: type(lie).__name__,
 )
 def test_each_crude_lie_ruins_the_undefended_model_and_is_caught(
@@ -150,3 +150,10 @@ def test_unusable_embeddings_in_training_reach_no_weights(tmp_path, quick, defen
     for weights in (head, *(party_weights(tmp_path, name) for name in "abc")):
         assert all(tensor.isfinite().all() for tensor in weights.values())
     assert metrics["test"]["auc"] > 0.8
+
+
+def test_an_attack_does_not_quietly_stay_honest():
+    embeddings, context = torch.eye(2), PartyContext("predict", ["1", "2"], torch.zeros(0))
+    assert Swap(known=[1], factor=3).on_release(embeddings, context).tolist() == [[3, 0]] * 2
+    with pytest.raises(VflError, match="phases"):
+        Scale(phases=["prediction"])

@@ -2,10 +2,13 @@ import json
 import shutil
 from html.parser import HTMLParser
 
+import pandas as pd
 import pytest
 
 from flwr_vfl import train
 from flwr_vfl.audit.contributions import shapley_values
+from flwr_vfl.audit.privacy.cases import job_case
+from flwr_vfl.audit.privacy.replay import replay
 from flwr_vfl.cli import main
 from tests.federations import tables, write
 
@@ -97,6 +100,7 @@ def test_a_regression_is_audited_from_the_servers_folder_alone(tmp_path, quick):
         (["metrics.json"], "is a file"),
         ([".", "--model", "defualt"], "Did you mean 'default'?"),
         ([".", "--only", "privcy"], "Did you mean 'privacy'?"),
+        (["parties/a", "--data", "a.csv", "--only", "robustness"], "Leave --model and --only out"),
     ],
 )
 def test_a_mistake_gets_one_message(job, capsys, arguments, message):
@@ -116,3 +120,16 @@ def test_a_model_without_held_out_rows_is_refused(tmp_path, quick, capsys):
     train(**tables(40), out=tmp_path, rounds=1, test_share=0, validation_share=0, defense="none")
     assert audit(tmp_path) == 2
     assert "larger test_share" in capsys.readouterr().err
+
+
+def test_the_audits_copy_reads_numbers_and_dates_as_the_training_did(tmp_path, quick):
+    keys = tables(120, ["a"])
+    keys["parties"]["a"] = pd.DataFrame(
+        {"id": keys["labels"]["id"], "income": [f"{48_001 + row % 50:,}" for row in range(120)]}
+    )
+    keys["labels"]["joined"] = [f"0{1 + row % 9}/0{1 + row % 7}/2024" for row in range(120)]
+    out = tmp_path / "model"
+    train(**write(keys, tmp_path), out=out, date_order="dmy", defense="none", rounds=1, seed=0)
+    case = job_case(out, "cpu")
+    assert set(replay(case.subjects, case.keys).captures) == {"a"}
+    assert not (out / "job.json").stat().st_mode & 0o077

@@ -78,10 +78,23 @@ def test_a_files_text_is_neither_markup_nor_a_terminal_command(cli):
         ("job.toml --party bank=seven.csv", "leading zeros"),
         ("job.toml --set dataset=new", "data set 'new'"),
         ("party.toml --id uid", "party.toml alone"),
+        ("states.csv", "no id column"),
+        ("rows.toml", "gone.csv: there is no such file"),
+        ("predict.toml", "Did you mean 'certify'"),
     ],
 )
 def test_a_mistake_has_status_two(cli, arguments, words):
     Path("seven.csv").write_text("id,x\n7,1\n8,2")
+    Path("states.csv").write_text("customer,state,x\na,CA,1\nb,ID,2\nc,NY,3\nd,NY,4")
+    for table, line in {"rows": 'new = "gone.csv"', "predict": "certfy = true"}.items():
+        Path(f"{table}.toml").write_text(f"{Path('holder.toml').read_text()}\n[{table}]\n{line}")
     ran = cli(f"check {arguments}")
     assert ran.status == 2
     assert words in ran.err
+
+
+def test_a_partys_rows_to_score_may_be_too_few_to_train_on(cli):
+    Path("one.csv").write_text("id;amount;plan;same\n001;1,5;Ax;1")
+    Path("party.toml").write_text('name = "bank"\nstore = "s"\ndata = { week = "one.csv" }')
+    ran = cli("check party.toml")
+    assert (ran.status, "1 rows" in ran.out) == (0, True)

@@ -69,3 +69,14 @@ def test_a_mistake_leaves_the_earlier_predictions_and_the_inputs(cli, formulas):
         assert (ran.status, len(ran.err.splitlines())) == (2, 1)
         assert words in ran.err
     assert (Path("p.csv").read_text(), Path("a.csv").read_bytes()) == ("earlier", before)
+
+
+def test_the_id_flag_leaves_a_party_that_had_an_id_of_its_own(cli, tmp_path, quick):
+    keys = tables(60, ["a", "b"])
+    keys["parties"]["b"] = keys["parties"]["b"].rename(columns={"id": "uid"})
+    write(keys, tmp_path)
+    flags = "--party a.csv --party b.csv"
+    cli(f"train --labels labels.csv --target y {flags} --set parties.b.id=uid --rounds 1 --out m")
+    keys["parties"]["a"].rename(columns={"id": "customer"}).to_csv("a.csv", index=False)
+    assert cli(f"predict m {flags} --id customer --set party.decimal=. --out p.csv").status == 0
+    assert pd.read_csv("p.csv")["missing"].isna().tolist() == [True] * 60

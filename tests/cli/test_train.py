@@ -55,7 +55,7 @@ def test_a_job_file_runs_from_another_folder_and_flags_override_it(cli, tmp_path
     write(keys, tmp_path / "job")
     Path("job/job.toml").write_text(
         'labels = "labels.csv"\ntarget = "y"\nout = "model"\nrounds = 9\ndefense = "none"\n'
-        '[parties]\na = "a.csv"\n"b.2" = "b.2.csv"'
+        '[parties]\na = { data = "a.csv", width = 9 }\n"b.2" = "b.2.csv"'
     )
     ran = cli("""train job/job.toml --rounds 1 --set 'parties."b.2".id=uid' --set party.width=3""")
     assert ran.status == 0
@@ -106,6 +106,9 @@ def test_files_as_other_systems_users_reported_them(cli):
         ({}, "--threshold 0.3 --task multiclass", ["'threshold'", "binary"]),
         ({"job.toml": "defence = 'none'"}, "job.toml", ["job.toml", "Did you mean 'defense'"]),
         ({"job.toml": "rounds = "}, "job.toml", ["job.toml", "not valid TOML"]),
+        ({}, "wide.csv", ["wide.csv", "write --party before it"]),
+        ({"job.toml": "labels = { train = 'labels.csv' }"}, "job.toml", ["is not a path"]),
+        ({}, "--set party.rotation=none --set party.rotation_width=9", ["needs a rotation"]),
     ],
 )
 def test_a_mistake_is_one_message_and_changes_no_file(cli, tmp_path, files, more, words):

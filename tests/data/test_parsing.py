@@ -114,3 +114,12 @@ def test_prediction_keeps_the_date_order_of_training(column, fit):
     assert (features == features[0]).all()
     with pytest.raises(InputError, match="day or the month first"):
         fitted.transform(column(["02/03/2024", "31/01/2024"]))
+
+
+def test_new_rows_may_settle_or_name_their_own_date_order(column, fit):
+    dates = ["2024-02-03", "2024-01-31"]
+    from_iso, from_us = fit(column(dates)), fit(column(["02/03/2024", "01/31/2024"]))
+    resaved = column(["03/02/2024", "31/01/2024"])
+    assert (from_iso.transform(resaved) == from_iso.transform(column(dates))).all()
+    resaved.date_order = "dmy"
+    assert (from_us.transform(resaved) == from_us.transform(column(dates))).all()

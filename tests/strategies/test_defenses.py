@@ -113,7 +113,8 @@ def test_absences_raise_no_false_alarms_and_hide_no_liar(search, absent):
     search.before_head(blocks, honest)
     search.before_head(blocks | {"b": blocks["b"] + 2 * torch.eye(6)[0]}, attacked)
     assert honest.suspects.any(1).float().mean() < 0.1
-    assert attacked.suspects[:, 1].float().mean() > 0.9
+    # Of two that are left, nothing can say which one lies.
+    assert attacked.suspects[:, [1] if absent == "a" else [1, 2]].any(1).float().mean() > 0.9
 
 
 def test_rows_that_a_party_holds_alone_do_not_loosen_its_alarm():

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from flwr_vfl.audit.privacy.scores import Scorer
 from flwr_vfl.clients.bottom import build_bottom
 from flwr_vfl.clients.settings import Party, PartySettings
+from flwr_vfl.data.conventions import Conventions
 from flwr_vfl.data.options import ReadOptions
 from flwr_vfl.data.preprocessing import Preprocessor
 from flwr_vfl.data.table import Table
@@ -101,5 +102,9 @@ def as_frame(table: Table, options: ReadOptions) -> tuple[pd.DataFrame, dict[str
         for name, column in table.columns.items()
     }
     kinds = {name: k for name, k in options.columns.items() if name not in options.verbatim_columns}
-    reading = {"id": key, "normalize_ids": False, "columns": kinds}
+    reading = options.model_dump(include={"decimal", "date_order", "max_categories"})
+    reading |= {"id": key, "normalize_ids": False, "columns": kinds}
+    if table.separator == "," and not options.decimal:
+        # A frame has no separator to say that the comma in 48,811 marks thousands.
+        reading["decimal"] = Conventions(table, np.arange(len(table))).shared_decimal or "."
     return pd.DataFrame({key: table.ids} | columns), reading
