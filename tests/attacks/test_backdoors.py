@@ -6,12 +6,16 @@ from tests.federations import make_job
 
 # The digits have few rows, and a quadrant is four pixels wide.
 SMALL = {"known": (), "patch": (2, 4), "share": 0.04}
-STRONGER = {GradientReplacement: {}, BadVfl: {"share": 0.06}, Villain: {"share": 0.08, "boost": 30}}
+STRONGER = {
+    GradientReplacement: {},
+    BadVfl: {"share": 0.06, "gain": 6},
+    Villain: {"share": 0.08, "strength": 4, "boost": 30},
+}
 
 
 @pytest.mark.parametrize("kind", [GradientReplacement, BadVfl, Villain])
 def test_each_backdoor_works_undefended_and_fails_against_the_default(digits, tmp_path, kind):
-    trial = BackdoorTrial(make_job(digits, tmp_path, rounds=4), 0)
+    trial = BackdoorTrial(make_job(digits, tmp_path, rounds=5), 0)
     attacks = {"se": kind(**SMALL | STRONGER[kind])}
     rates = {}
     for defense in ("none", "rvfr"):
