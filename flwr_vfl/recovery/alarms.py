@@ -9,6 +9,10 @@ from flwr_vfl.recovery.scaling import ENOUGH_FOR_A_STRATUM, is_rare, largest_qua
 
 _UNSEEN_MARGIN = 2.0
 _ENOUGH_ROWS = 100
+# In a table, a percent of honest rows may lie so far out that a crude lie could hide among them.
+_LONGEST_TAIL = 4.0
+# With a party absent already, a false alarm leaves little to predict from.
+_ABSENCE_MARGIN = 1.25
 
 
 class Alarms(nn.Module):
@@ -30,7 +34,8 @@ class Alarms(nn.Module):
     def for_rows(self, mask: Tensor) -> Tensor:
         """Return the thresholds ``[n, M]`` of rows whose present blocks are `mask`."""
         bounds = torch.tensor(self._levels[:-1], dtype=torch.long, device=mask.device)
-        return self.thresholds[torch.bucketize((~mask).sum(1), bounds)]
+        levels = torch.bucketize((~mask).sum(1), bounds)
+        return self.thresholds[levels] * torch.where(levels > 0, _ABSENCE_MARGIN, 1)[:, None]
 
     def calibrate(
         self,
@@ -75,5 +80,6 @@ class Alarms(nn.Module):
                 # Where few rows are this complete, the looser threshold of the level above stays.
                 if own.sum() >= enough[party]:
                     overall = quantile(scores[own, party], confidence)
-                    by_stratum = largest_quantile(scores[wider, party], strata[wider], 0.9)
-                    self.thresholds[: level + 1, party] = overall.max(by_stratum) + 1e-6
+                    bulk = largest_quantile(scores[wider, party], strata[wider], 0.9)
+                    threshold = overall.clamp(bulk, _LONGEST_TAIL * bulk)
+                    self.thresholds[: level + 1, party] = threshold + 1e-6
