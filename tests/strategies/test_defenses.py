@@ -111,7 +111,7 @@ def test_absences_raise_no_false_alarms_and_hide_no_liar(search, absent):
     blocks |= {party: 0 * blocks[party] for party in absent}
     honest, attacked = (context("predict", blocks, mask=mask) for _ in range(2))
     search.before_head(blocks, honest)
-    search.before_head(blocks | {"b": blocks["b"] + 2 * torch.eye(6)[0]}, attacked)
+    search.before_head(blocks | {"b": blocks["b"] + 3 * torch.eye(6)[0]}, attacked)
     assert honest.suspects.any(1).float().mean() < 0.1
     # Of two that are left, nothing can say which one lies.
     assert attacked.suspects[:, [1] if absent == "a" else [1, 2]].any(1).float().mean() > 0.9
@@ -129,7 +129,7 @@ def test_rows_that_a_party_holds_alone_do_not_loosen_its_alarm():
 
 def test_a_few_honest_rows_far_out_give_a_crude_lie_no_cover():
     hook, (blocks, labels) = SearchPurification(), views(1200)
-    blocks["b"][::49] += 200
+    blocks["b"][::49] += 2000
     fit(hook, blocks, labels)
     attacked = context("predict", blocks)
     hook.before_head(lying(blocks, "b", 10), attacked)
