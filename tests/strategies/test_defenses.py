@@ -130,10 +130,9 @@ def test_rows_that_a_party_holds_alone_do_not_loosen_its_alarm():
 def test_a_few_honest_rows_far_out_give_a_crude_lie_no_cover():
     hook, (blocks, labels) = SearchPurification(), views(1200)
     blocks["b"][::49] += 2000
-    fit(hook, blocks, labels)
-    attacked = context("predict", blocks)
-    hook.before_head(lying(blocks, "b", 10), attacked)
-    assert attacked.suspects[:, 1].float().mean() > 0.95
+    mask = fit(hook, blocks, labels).received_mask
+    evidence = hook.evidence(lying(blocks, "b", 10), mask)
+    assert (evidence[:, 1] > 1).float().mean() > 0.95
 
 
 def test_a_party_whose_partners_are_absent_is_dropped_only_for_its_size(search):
