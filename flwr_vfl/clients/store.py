@@ -94,8 +94,8 @@ class Store:
         self._create()
         entry = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "event": event, **details}
         handle = os.open(self.log_path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
-        with os.fdopen(handle, "a+b") as file:
-            file.seek(max(0, self.log_size - 1))
+        with os.fdopen(handle, "a+b", buffering=0) as file:
+            file.seek(max(0, file.tell() - 1))
             # A line that a crash tore must not take this one with it.
             start = "" if file.read(1) in (b"", b"\n") else "\n"
             file.write(f"{start}{json.dumps(entry)}\n".encode())

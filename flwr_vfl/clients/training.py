@@ -4,6 +4,7 @@ A step is a function of a stored version and a gradient. Repeating a request the
 same next version again, and going back to an earlier version needs no message of its own.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -64,7 +65,8 @@ class Training:
         model = self.model
         rows = model.record.train_rows if self._batch is None else len(self._batch)
         gradient = request.gradient.to(model.example)
-        if gradient.shape != (rows, model.width) or not gradient.isfinite().all():
+        total = float(gradient.sum(dtype=torch.float64))  # Quicker than a test of each entry.
+        if gradient.shape != (rows, model.width) or not math.isfinite(total):
             raise RefusedError(
                 Refusal.MALFORMED, "The gradient is not finite, or has a wrong shape."
             )

@@ -57,7 +57,10 @@ def test_unsplit_inverts_a_convolution_and_not_a_dense_layer():
     assert dense.ssim < 0.25
 
 
-def test_fsha_hijacks_a_convolution():
+@pytest.mark.parametrize("sign", [1, -1])
+def test_fsha_hijacks_a_convolution_even_if_it_arrives_at_negatives(monkeypatch, sign):
+    reconstruct = active.Hijack.reconstruct
+    monkeypatch.setattr(active.Hijack, "reconstruct", lambda *given: sign * reconstruct(*given))
     leak = active.hijack(client(digits(), 1500, bottom=one_conv), 100, conditioned=False)
     assert leak.identified > 0.5
     assert leak.ssim > 0.6
