@@ -129,11 +129,22 @@ class ImageEncoder:
         """Return the standardised images. A missing pixel is its channel's mean."""
         images = _channels_first(array)
         mean, deviation = np.reshape([self.mean, self.deviation], (2, -1, 1, 1))
-        out = np.empty(images.shape, np.float32)
-        for rows in _slices(len(array), int(np.prod(self.shape))):
+
+        def scaled(pixels: NDArray[Any]) -> NDArray[Any]:
             with np.errstate(over="ignore"):
-                scaled = ((images[rows] - mean) / deviation).clip(-_PIXEL_BOUND, _PIXEL_BOUND)
-            out[rows] = np.nan_to_num(scaled) if array.dtype.kind == "f" else scaled
+                return np.nan_to_num(
+                    ((pixels - mean) / deviation).clip(-_PIXEL_BOUND, _PIXEL_BOUND)
+                )
+
+        out = np.empty(images.shape, np.float32)
+        by_byte = scaled(np.arange(256)).astype(np.float32)
+        for rows in _slices(len(array), int(np.prod(self.shape))):
+            if array.dtype == np.uint8:
+                # Looking a byte up is several times quicker than computing in float64.
+                for channel, values in enumerate(by_byte):
+                    out[rows, channel] = values.take(images[rows, channel])
+            else:
+                out[rows] = scaled(images[rows])
         return out
 
     def restore(self, features: NDArray[Any]) -> NDArray[np.float32]:
