@@ -113,6 +113,7 @@ class Cluster:
         """Start `command` in `folder`, with a Flower home of that folder's own."""
         path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
         own = {"PATH": path, "FLWR_HOME": str(self._home(folder)), "no_proxy": HOST}
+        own["FLWR_LOG_LEVEL"] = "INFO"  # Progress is read off the logs.
         (self.folder / "logs").mkdir(exist_ok=True)
         with (self.folder / "logs" / f"{name}.log").open("wb") as log:
             self.processes[name] = subprocess.Popen(
