@@ -132,9 +132,8 @@ class ImageEncoder:
 
         def scaled(pixels: NDArray[Any]) -> NDArray[Any]:
             with np.errstate(over="ignore"):
-                return np.nan_to_num(
-                    ((pixels - mean) / deviation).clip(-_PIXEL_BOUND, _PIXEL_BOUND)
-                )
+                values: NDArray[Any] = np.nan_to_num((pixels - mean) / deviation)
+            return values.clip(-_PIXEL_BOUND, _PIXEL_BOUND)
 
         out = np.empty(images.shape, np.float32)
         by_byte = scaled(np.arange(256)).astype(np.float32)
