@@ -1,6 +1,7 @@
 """Atomic, versioned saves. Files are safetensors or JSON, so nothing is ever unpickled."""
 
 import contextlib
+import hashlib
 import json
 import os
 import secrets
@@ -82,6 +83,15 @@ def keep_secret(folder: Path, candidate: bytes) -> bytes:
     if not path.exists():
         save(path, "secret", {"secret": candidate.hex()})
     return bytes.fromhex(load(path, "secret")[0]["secret"])
+
+
+def file_digest(path: Path) -> str | None:
+    """Return the SHA-256 of a file, or None if there is no readable one at `path`."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
 
 
 def pack_json(value: Any) -> Tensor:

@@ -15,6 +15,7 @@ from flwr_vfl.audit.section import Section, Verdict, render
 from flwr_vfl.clients.config import load_party
 from flwr_vfl.devices import DeviceName
 from flwr_vfl.errors import InputError
+from flwr_vfl.jobs.job import changed_files
 from flwr_vfl.settings import Settings, suggest
 from flwr_vfl.strategies.frozen import Embedded
 from flwr_vfl.strategies.model import ServerModel, model_folder
@@ -67,6 +68,7 @@ def audit(path: Path, settings: AuditSettings) -> tuple[Path, list[Verdict]]:
         sections = [privacy.audit_party_store(path, settings.data, settings.device)]
     else:
         sections = list(_model_sections(path, settings))
+        sections[0].verdicts[:0] = _changes(path)
     return _write(folder, sections), [verdict for part in sections for verdict in part.verdicts]
 
 
@@ -86,6 +88,14 @@ def _model_sections(folder: Path, settings: AuditSettings) -> Iterator[Section]:
         yield audit_contributions(model, data)
     if settings.only != "robustness" and is_job:
         yield privacy.audit_privacy(folder, settings.device)
+
+
+def _changes(folder: Path) -> list[Verdict]:
+    files = changed_files(folder) if (folder / "job.json").exists() else []
+    consequence = (
+        "Backdoors and privacy are tested on its present content. Restore it, or train again."
+    )
+    return [Verdict("caution", f"{f} changed after the training. {consequence}") for f in files]
 
 
 def _model_folder(store: Path, name: str | None) -> Path:

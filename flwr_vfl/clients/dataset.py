@@ -1,6 +1,5 @@
 """One of a party's data sets, read only when a request needs it."""
 
-import hashlib
 import os
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +11,7 @@ from torch import Tensor
 from flwr_vfl.clients.model import Record
 from flwr_vfl.clients.settings import Party
 from flwr_vfl.protocol.refusals import Refusal, RefusedError
+from flwr_vfl.storage import file_digest
 
 if TYPE_CHECKING:
     from flwr_vfl.data.table import Table
@@ -57,9 +57,7 @@ class Dataset:
         if self._path is None or not self._path.is_file():
             return {}
         status = self._path.stat()
-        with self._path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        return {"stamp": [status.st_size, status.st_mtime_ns], "sha256": digest}
+        return {"stamp": [status.st_size, status.st_mtime_ns], "sha256": file_digest(self._path)}
 
     def check_unchanged(self, fingerprint: dict[str, Any]) -> None:
         """Refuse the request if the file's content is no longer what was matched."""

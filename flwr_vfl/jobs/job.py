@@ -144,13 +144,21 @@ def leak_note(job: Job, name: str) -> str | None:
 
 
 def describe(job: Job) -> dict[str, Any]:
-    """Return the job as JSON, with null for data that was passed in memory."""
+    """Return the job and its files' digests as JSON. Data that was passed in memory is null."""
     parties = {
         name: party.stored() | {"data": _locate(party.datasets.get(job.dataset))}
         for name, party in job.parties.items()
     }
     rest = job.model_dump(mode="json", exclude={"labels", "party", "parties", "out"})
-    return rest | {"labels": _locate(job.labels), "parties": parties}
+    files = [_locate(job.labels), *(party["data"] for party in parties.values())]
+    digests = {file: storage.file_digest(Path(file)) for file in files if file}
+    return rest | {"labels": files[0], "parties": parties, "sha256": digests}
+
+
+def changed_files(folder: Path) -> list[str]:
+    """Return the files of the job in `folder` that are there, but not as they were trained on."""
+    digests = storage.load_json(folder / "job.json", "job").get("sha256", {})
+    return [f for f, then in digests.items() if storage.file_digest(Path(f)) not in (then, None)]
 
 
 def as_party_keys(party: Any) -> dict[str, Any]:

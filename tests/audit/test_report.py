@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from html.parser import HTMLParser
 
@@ -75,6 +76,19 @@ def test_an_audit_attacks_as_every_party_changes_nothing_and_keeps_users_text_as
     assert all(source.startswith("data:image/png") for source in page.sources)
     printed = capsys.readouterr().out
     assert all(v["text"] in page.text and v["text"] in printed for v in found["verdicts"])
+
+
+def test_only_files_whose_content_changed_since_the_training_are_named(tmp_path, quick, capsys):
+    keys = tables(200)
+    keys["labels"]["y"] = keys["parties"]["a"]["x0"]
+    train(**write(keys, tmp_path), out=tmp_path / "job", defense="none", rounds=1, seed=0)
+    for name in ("labels", "a"):
+        pd.read_csv(file := tmp_path / f"{name}.csv")[:-1].to_csv(file, index=False)
+    (tmp_path / "b.csv").write_bytes((tmp_path / "b.csv").read_bytes())
+    (tmp_path / "c.csv").unlink()
+    assert audit(tmp_path / "job", "--only", "robustness") == 0
+    for text in (capsys.readouterr().out, Page(tmp_path / "job" / "report.html").text):
+        assert re.findall(r"(\w+)\.csv changed after the training", text) == ["labels", "a"]
 
 
 def test_a_regression_is_audited_from_the_servers_folder_alone(tmp_path, quick):
