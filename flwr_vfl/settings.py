@@ -64,6 +64,11 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from error
 
 
+def beside(config: Path, name: str | Path) -> Path:
+    """Return the file or folder that the settings file `config` calls `name`."""
+    return config.parent / Path(name).expanduser()
+
+
 def merged(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """Return `base` with `overrides`, table by table."""
     return base | {

@@ -6,7 +6,7 @@ from flwr_vfl.clients.node import PartyNode
 from flwr_vfl.clients.settings import Party
 from flwr_vfl.clients.store import Store
 from flwr_vfl.protocol.messages import Name
-from flwr_vfl.settings import read_toml
+from flwr_vfl.settings import beside, read_toml
 
 
 class PartyFile(Party):
@@ -21,6 +21,6 @@ class PartyFile(Party):
 def load_party(path: Path) -> PartyNode:
     """Return the party that the file at `path` describes. Paths in it are relative to it."""
     party = PartyFile.parse(read_toml(path), str(path))
-    data = {name: path.parent / Path(file).expanduser() for name, file in party.datasets.items()}
-    store = Store(path.parent / party.store.expanduser())
+    data = {name: beside(path, file) for name, file in party.datasets.items()}
+    store = Store(beside(path, party.store))
     return PartyNode(party.name, party.model_copy(update={"data": data}), store)

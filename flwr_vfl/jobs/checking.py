@@ -18,9 +18,9 @@ from flwr_vfl.data.reading import read_table
 from flwr_vfl.data.table import Table
 from flwr_vfl.errors import InputError
 from flwr_vfl.jobs.job import Job, leak_note
-from flwr_vfl.jobs.label_holder import LabelHolderFile, beside, prediction_keys
+from flwr_vfl.jobs.label_holder import LabelHolderFile, prediction_keys
 from flwr_vfl.jobs.simulation import about_party, read_party
-from flwr_vfl.settings import read_toml
+from flwr_vfl.settings import beside, read_toml
 from flwr_vfl.strategies.opening import few_rows_note
 from flwr_vfl.strategies.settings import StrategySettings
 

@@ -16,7 +16,7 @@ from flwr_vfl.jobs.digits import digits_job
 from flwr_vfl.protocol.messages import Matching
 from flwr_vfl.randomness import derive_key
 from flwr_vfl.runtimes.ray_cluster import RayOptions
-from flwr_vfl.settings import merged, read_toml
+from flwr_vfl.settings import beside, merged, read_toml
 from flwr_vfl.strategies.rows import JobRows
 from flwr_vfl.strategies.settings import DEFAULT_ROUNDS, StrategySettings, checked_parties
 from flwr_vfl.strategies.vertical import VerticalStrategy
@@ -63,7 +63,7 @@ class Job(StrategySettings, RayOptions):
         def anchor(value: Any) -> Path:
             if not isinstance(value, str):
                 raise InputError(f"{path}: {value!r:.60} is not a path. Give one, in quotes.")
-            return path.parent / Path(value).expanduser()
+            return beside(path, value)
 
         def own_keys(party: Any) -> dict[str, Any]:
             keys = as_party_keys(party)

@@ -13,7 +13,7 @@ from flwr_vfl import storage
 from flwr_vfl.data.writing import csv_bytes
 from flwr_vfl.errors import InputError
 from flwr_vfl.protocol.messages import Name
-from flwr_vfl.settings import Settings, read_toml, suggest
+from flwr_vfl.settings import Settings, beside, read_toml, suggest
 from flwr_vfl.strategies import logger
 from flwr_vfl.strategies.prediction import predict_on_grid
 from flwr_vfl.strategies.settings import DEFAULT_ROUNDS, Names, PredictionSettings, StrategySettings
@@ -132,8 +132,3 @@ def _listed(files: Mapping[str, str], dataset: str, key: str, path: Path) -> Pat
         fix = suggest(dataset, list(files)) if files else f'Add {dataset} = "FILE" under [{key}].'
         raise InputError(f"{path}: '{key}' lists no data set '{dataset}'. {fix}")
     return beside(path, files[dataset])
-
-
-def beside(path: Path, name: str) -> Path:
-    """Return the file that the config at `path` calls `name`."""
-    return path.parent / Path(name).expanduser()
