@@ -72,7 +72,7 @@ class SearchPurifier(nn.Module):
         """
         rows = _sample(~held_out, strata, generator)
         calibration = _sample(held_out, strata, generator) if held_out.any() else rows
-        fitted, clean = bounded[rows], mask[rows]
+        fitted = bounded[rows]
         both = torch.cat([calibration, rows])
         fresh = torch.arange(len(both), device=both.device) < len(calibration)
         steps = min(400, max(100, len(rows) // 20))
@@ -84,11 +84,13 @@ class SearchPurifier(nn.Module):
         def misfits(chosen: Tensor, shown: Tensor) -> Tensor:
             return self._misfits(bounded[both[chosen]], exact[both[chosen]], shown)
 
-        for learning_rate in (6e-3, 3e-3):
+        def fit_on(clean: Tensor, learning_rate: float) -> None:
             self.autoencoder.fit(fitted, clean, hide, generator, steps, learning_rate)
             self._whiten(self._left_out(fitted, exact[rows], mask[rows]), clean)
             self.alarms.calibrate(misfits, mask[both], strata[both], fresh, false_alarms, generator)
-            clean = mask[rows] & (self.evidence(fitted, exact[rows], mask[rows]) <= 1)
+
+        fit_on(mask[rows], 6e-3)
+        fit_on(mask[rows] & (self.evidence(fitted, exact[rows], mask[rows]) <= 1), 3e-3)
 
     @torch.no_grad()
     def find(self, bounded: Tensor, exact: Tensor, mask: Tensor) -> Tensor:
