@@ -16,7 +16,7 @@ from torch import Tensor
 
 from flwr_vfl.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def write_bytes(path: Path, content: bytes, *, private: bool = True) -> None:

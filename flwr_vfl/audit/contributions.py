@@ -10,11 +10,12 @@ from matplotlib.figure import Figure
 
 from flwr_vfl.audit.section import Section, picture, plain, render
 from flwr_vfl.audit.trials import held_out
+from flwr_vfl.data.splitting import TEST
 from flwr_vfl.models.task import METRIC_NAMES
 from flwr_vfl.strategies.frozen import Embedded
 from flwr_vfl.strategies.hooks import masked
 from flwr_vfl.strategies.model import ServerModel
-from flwr_vfl.strategies.summary import score_alone
+from flwr_vfl.strategies.summary import scores_alone
 
 _EXACT_UP_TO = 7
 _EVALUATIONS = 400
@@ -47,11 +48,13 @@ def audit_contributions(model: ServerModel, data: Embedded) -> Section:
         scores = model.predict(masked(rows.blocks, shown), shown).scores
         return task.measure(scores, rows.targets).get(metric, 0.0)
 
-    everyone = frozenset(range(len(names)))
+    everyone, test = frozenset(range(len(names))), data.part(TEST)
     together, shapley = value(everyone), shapley_values(value, len(names))
     parties = {
         name: {
-            "alone": score_alone(data, name, task, b"audit").get(metric),
+            "alone": task.measure(
+                scores_alone(data, name, task, b"audit"), test.targets[test.mask[:, index]]
+            ).get(metric),
             "lost_without": together - value(everyone - {index}),
             "shapley": shapley[index],
         }

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from flwr_vfl.cli import options
-from flwr_vfl.cli.console import print_notes, print_table
+from flwr_vfl.cli.console import print_notes, print_table, printable
 
 _MOSTLY_COMPLETE = 0.8
 _PATTERNS_SHOWN = 16
@@ -111,6 +111,12 @@ def print_summary(metrics: dict[str, Any]) -> None:
     if "certified" in metrics:
         scores.append(f"certified accuracy {metrics['certified']['accuracy']:.3f}")
     print(f"Test ({tested:,} rows): {', '.join(scores) or 'no scores'}")
+    if plain := metrics.get("test_uncorrected"):
+        listed = ", ".join(f"{METRIC_NAMES[name]} {value:.3f}" for name, value in plain.items())
+        print(f"Without the defence's corrections: {listed}")
+    for name, party in metrics["parties"].items():
+        if "check" in party:
+            print(printable(f"{name}: {party['check']}"))
     cost = f"{metrics['bytes'] / 1e6:,.1f} MB, {metrics['seconds']:.0f} s"
     print(f"Cost: {metrics['exchanges']:,} exchanges, {cost}")
     print_notes(metrics["notes"])

@@ -18,7 +18,6 @@ from flwr_vfl.clients.bottom import build_learner
 from flwr_vfl.clients.hooks import PartyContext
 from flwr_vfl.clients.model import PartyModel
 from flwr_vfl.models.learner import Learner
-from flwr_vfl.models.passes import load_training_state, training_state
 from flwr_vfl.protocol.messages import Embeddings, Finish, Start, Step
 from flwr_vfl.protocol.refusals import Refusal, RefusedError
 from flwr_vfl.randomness import derive_key
@@ -144,7 +143,7 @@ class Training:
 
     def _state(self) -> dict[str, Tensor]:
         if self.model.step:
-            return training_state(self.model.bottom, self._learner.optimizer)
+            return self._learner.state()
         # There are no moments yet, and a process's first optimiser costs seconds of imports.
         weights = self.model.bottom.state_dict()
         return storage.nest("weights", {key: value.clone() for key, value in weights.items()})
@@ -166,7 +165,7 @@ class Training:
             raise RefusedError(Refusal.LOST_STATE, f"Version {version} is not in the store.")
         fields, state = storage.load(self._path(version), "party version")
         if with_optimizer:
-            load_training_state(self.model.bottom, self._learner.optimizer, state)
+            self._learner.load_state(state)
         else:
             self.model.bottom.load_state_dict(storage.unnest("weights", state))
         self.model.load_hook_state(state)

@@ -99,7 +99,15 @@ def _train(grid: Grid, holder: LabelHolderFile, path: Path) -> None:
     metrics = strategy.metrics
     for note in metrics["notes"]:
         logger.info("Note: %s", note)
-    scores = ", ".join(f"{name} {value:.3f}" for name, value in metrics["test"].items())
+    for name, party in metrics["parties"].items():
+        if "check" in party:
+            logger.info("%s: %s", name, party["check"])
+    scores, uncorrected = (
+        ", ".join(f"{name} {value:.3f}" for name, value in metrics.get(key, {}).items())
+        for key in ("test", "test_uncorrected")
+    )
+    if uncorrected:
+        logger.info("Test scores without the defence's corrections: %s", uncorrected)
     logger.info(
         "Trained the model '%s' in %d exchanges. Test: %s",
         holder.model,

@@ -17,7 +17,8 @@ from flwr_vfl.models.passes import (
 from flwr_vfl.models.task import Task
 from flwr_vfl.randomness import seeded
 
-_BINARY_DROPOUT = 0.3
+_BINARY_NOISE = 0.8
+_BINARY_FEATURE_SIZE = 0.025, 0.125
 _STEPS_BETWEEN_CHECKS = 25
 _MAX_STEPS_BETWEEN_CHECKS = 150
 
@@ -25,6 +26,19 @@ _MAX_STEPS_BETWEEN_CHECKS = 150
 def mlp_head(inputs: int, outputs: int, hidden: int | None = None) -> nn.Module:
     """Return the default head. A head's factory takes the numbers of inputs and of outputs."""
     return dense_stack(inputs, hidden or (64 if inputs <= 16 else 128), outputs)
+
+
+def feature_scale(block: Tensor, task: Task) -> Tensor:
+    """Return what to divide each column of a party's training rows by, for the head."""
+    spread = block.std(0, correction=0) if len(block) else block.new_zeros(block.shape[1])
+    size = spread.square().mean().sqrt()
+    if size <= 1e-6 * block.abs().mean().nan_to_num():
+        return torch.ones_like(spread)
+    if task.kind == "binary":
+        # Training stretched the informative parties and directions, and standardising would give
+        # the head as much of the rest to overfit on.
+        return (size / (size / 2).clamp(*_BINARY_FEATURE_SIZE)).expand_as(spread)
+    return spread.clamp_min(0.1 * size)
 
 
 def fit_head(
@@ -42,12 +56,15 @@ def fit_head(
     best_loss, best_state = torch.inf, None
     size = batch_size_for(len(features))
     # Two classes need one direction of each embedding. A head would memorise the others.
-    dropout = _BINARY_DROPOUT if task.kind == "binary" else 0.0
+    is_noisy = task.kind == "binary" and len(features) > 1
+    noise = _BINARY_NOISE * float(features.var(0).mean().sqrt()) if is_noisy else 0.0
+    # A regression's tail is a few rows, which take many passes to fit.
+    steps = _STEPS_BETWEEN_CHECKS * (4 if task.is_regression else 1)
     with seeded(draw_seed(generator), features.device):
         for check in range(checks):
             set_learning_rate(optimizer, 1 - check / checks)
-            batches = draw_batches(len(features), size, generator, at_least=_STEPS_BETWEEN_CHECKS)
-            step_head(head, optimizer, task, train, batches[:_MAX_STEPS_BETWEEN_CHECKS], dropout)
+            batches = draw_batches(len(features), size, generator, at_least=steps)
+            step_head(head, optimizer, task, train, batches[:_MAX_STEPS_BETWEEN_CHECKS], noise)
             if len(validation[0]):
                 loss = task.risk(forward_frozen(head, validation[0]), validation[1])
                 if loss < best_loss:
@@ -63,18 +80,17 @@ def step_head(
     task: Task,
     train: tuple[Tensor, Tensor],
     batches: list[Tensor],
-    dropout: float = 0.0,
+    noise: float = 0.0,
 ) -> None:
     """Take one optimiser step per batch of ``(features, targets)``.
 
-    `dropout` is the share of the features to replace by their mean.
+    `noise` is the deviation of Gaussian noise to add to the features.
     """
     features, targets = train
-    centre = features.mean(0) if dropout else None
     for batch in batches:
         inputs = features[batch]
-        if centre is not None:
-            inputs = centre + nn.functional.dropout(inputs - centre, dropout)
+        if noise:
+            inputs = inputs + noise * torch.randn_like(inputs)
         optimizer.zero_grad()
         task.losses(forward_training(head, inputs), targets[batch]).mean().backward()
         optimizer.step()

@@ -1,6 +1,6 @@
 """Train one bottom from the gradients of its embeddings, under either schedule."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -11,14 +11,21 @@ from flwr_vfl.models.passes import (
     draw_batches,
     forward_frozen,
     forward_training,
+    load_training_state,
     set_learning_rate,
+    training_state,
 )
+from flwr_vfl.models.ridge import ridge_predictions
 from flwr_vfl.randomness import derive_generator, derive_seed, seeded
 
 _MIN_LOCAL_STEPS = 100
 _MOST_LOCAL_ROWS = 250_000
 _LONGEST_STEP = 4.0
 _WIDEST_WHITENED = 256
+_FEWEST_TO_HOLD_OUT = 20
+_MOST_HELD_OUT = 2000
+_MEMORISED_SHARE = 0.05
+_LINEAR_GAIN = 3.0
 
 
 @dataclass
@@ -35,6 +42,8 @@ class Learner:
     stride : float
         The least that ``std(h)`` counts as in `follow`. Untrained embeddings hardly vary, and
         steps in proportion to them would take several more rounds.
+    regularised : bool
+        Whether the bottom was found to memorise its rows; see `follow`.
     """
 
     module: nn.Module
@@ -42,6 +51,7 @@ class Learner:
     key: bytes
     penalty: Callable[[Tensor, Tensor], Tensor] | None = None
     stride: float = 0.25
+    regularised: bool = False
 
     def follow(
         self,
@@ -54,6 +64,10 @@ class Learner:
         """Take the epoch schedule's local steps towards ``h - std(h) * whitened(g)``.
 
         A gradient that is too wide to whiten cheaply is only scaled.
+
+        In the first round some rows are held out. If they show that the bottom memorises, the
+        steps are undone, and it follows only the part of the gradient that a ridge regression
+        explains. It then repeats that test each round, and keeps free steps that beat the ridge.
 
         Parameters
         ----------
@@ -77,28 +91,38 @@ class Learner:
         if embeddings is None:
             embeddings = forward_frozen(self.module, inputs)
         spread = embeddings.var(0, correction=0).mean().sqrt().clamp_min(self.stride)
-        steps = (gradient / size).to(embeddings.dtype)
-        if steps.shape[1] <= _WIDEST_WHITENED:
-            # The plain gradient is mostly about the few classes that are already told apart.
-            steps = _whitened(steps)
-        # Once most rows are fitted, the few that are not would get steps of many deviations.
-        lengths = steps.square().mean(1, keepdim=True).sqrt()
-        targets = embeddings - spread * steps * (_LONGEST_STEP / lengths).clamp(max=1)
-        rows = len(inputs)
-        batches = draw_batches(rows, batch_size_for(rows), order, at_least=_MIN_LOCAL_STEPS)
-        with seeded(derive_seed(self.key, "dropout", version), inputs.device):
-            for done, batch in enumerate(batches):
-                set_learning_rate(self.optimizer, rate * (1 - done / len(batches)))
-                batch = batch.to(inputs.device)
-                chosen = inputs.index_select(0, batch)
-                outputs = forward_training(self.module, chosen)
-                loss = nn.functional.mse_loss(outputs, targets.index_select(0, batch))
-                if self.penalty:
-                    # The regression loss grows with the spread, and the penalty must keep pace.
-                    loss = loss + spread**2 * self.penalty(chosen, outputs)
-                self.optimizer.zero_grad()
-                loss.backward()
-                self.optimizer.step()
+        plain = (gradient / size).to(embeddings.dtype)
+        # The plain gradient is mostly about the few classes that are already told apart.
+        moves = -spread * _bounded(
+            _whitened(plain) if plain.shape[1] <= _WIDEST_WHITENED else plain
+        )
+
+        def fit(rows: Tensor, moves: Tensor) -> None:
+            self._regress(inputs, embeddings + moves, rows, order, version, rate, spread)
+
+        every_row = torch.arange(len(inputs))
+        if len(inputs) < _FEWEST_TO_HOLD_OUT or (version and not self.regularised):
+            fit(every_row, moves)
+            return
+        before = self.state()
+        shuffled = torch.randperm(len(inputs), generator=order)
+        count = min(_MOST_HELD_OUT, len(inputs) // 5)
+        held_out, trained = shuffled[:count], shuffled[count:]
+        fit(trained, moves)
+        if self._overfits(inputs, embeddings, moves, trained, held_out):
+            self.load_state(before)
+            self.regularised = True
+            fit(every_row, _linear_part(inputs, -spread * _bounded(plain), spread))
+
+    def state(self) -> dict[str, Tensor]:
+        """Return a copy of all that the next step depends on."""
+        flag = {"regularised": torch.tensor(True)} if self.regularised else {}
+        return training_state(self.module, self.optimizer) | flag
+
+    def load_state(self, state: Mapping[str, Tensor]) -> None:
+        """Restore what `state` returned."""
+        load_training_state(self.module, self.optimizer, state)
+        self.regularised = "regularised" in state
 
     def forward(self, inputs: Tensor, version: int) -> Tensor:
         """Run the batch schedule's forward pass. The same version draws the same dropout."""
@@ -113,6 +137,69 @@ class Learner:
         else:
             outputs.backward(gradient)
         self.optimizer.step()
+
+    def _regress(
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        rows: Tensor,
+        order: torch.Generator,
+        version: int,
+        rate: float,
+        spread: Tensor,
+    ) -> None:
+        """Train the bottom to output `targets` on `rows`."""
+        size = batch_size_for(len(rows))
+        batches = draw_batches(len(rows), size, order, at_least=_MIN_LOCAL_STEPS)
+        with seeded(derive_seed(self.key, "dropout", version), inputs.device):
+            for done, batch in enumerate(batches):
+                set_learning_rate(self.optimizer, rate * (1 - done / len(batches)))
+                batch = rows[batch].to(inputs.device)
+                chosen = inputs.index_select(0, batch)
+                outputs = forward_training(self.module, chosen)
+                loss = nn.functional.mse_loss(outputs, targets.index_select(0, batch))
+                if self.penalty:
+                    # The regression loss grows with the spread, and the penalty must keep pace.
+                    loss = loss + spread**2 * self.penalty(chosen, outputs)
+                self.optimizer.zero_grad()
+                loss.backward()
+                self.optimizer.step()
+
+    def _overfits(
+        self, inputs: Tensor, embeddings: Tensor, moves: Tensor, trained: Tensor, held_out: Tensor
+    ) -> bool:
+        """Judge the steps just taken on `trained` by the rows `held_out`, against a ridge fit."""
+
+        def errors(rows: Tensor, made: Tensor) -> Tensor:
+            return (made - moves[rows]).square().mean(1) / moves[rows].square().mean()
+
+        seen, unseen = (
+            errors(rows, forward_frozen(self.module, inputs[rows]) - embeddings[rows])
+            for rows in (trained[:_MOST_HELD_OUT], held_out)
+        )
+        learnt, memorised = 1 - unseen.mean(), unseen.mean() - seen.mean()
+        if learnt > memorised.clamp_min(0) and not self.regularised:
+            return False
+        linear = ridge_predictions(inputs[trained], moves[trained], inputs[held_out])
+        excess = unseen - errors(held_out, linear)
+        standard_errors = excess.mean() / excess.std() * len(excess) ** 0.5
+        if self.regularised or memorised > _MEMORISED_SHARE:
+            return bool(standard_errors > -2)
+        return bool(standard_errors > 3)
+
+
+def _bounded(steps: Tensor) -> Tensor:
+    """Shorten long rows. Once most rows are fitted, the rest would move by many deviations."""
+    lengths = steps.square().mean(1, keepdim=True).sqrt()
+    return steps * (_LONGEST_STEP / lengths).clamp(max=1)
+
+
+def _linear_part(inputs: Tensor, moves: Tensor, spread: Tensor) -> Tensor:
+    """Return what a ridge regression explains of `moves`. Without the noise, it can be longer."""
+    mean = moves.mean(0)
+    explained = ridge_predictions(inputs, moves, inputs) - mean
+    gain = (spread / explained.square().mean().sqrt()).clamp(max=_LINEAR_GAIN)
+    return mean + gain * explained
 
 
 def _whitened(steps: Tensor) -> Tensor:

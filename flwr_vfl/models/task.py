@@ -53,8 +53,8 @@ class Task:
         """Return a group number per row: its class, or for values which tail it lies in."""
         if not self.is_regression:
             return targets
-        ranks = targets[:, 0].argsort().argsort() / len(targets)
-        return (ranks >= 0.02).long() + (ranks >= 0.98).long()
+        ranks = targets.argsort(0).argsort(0) / len(targets)
+        return torch.where((ranks >= 0.98).any(1), 2, (ranks >= 0.02).all(1).long())
 
     def shift(self, scores: Tensor) -> Tensor:
         """Fold the decision threshold into class scores, so that the largest one wins."""

@@ -18,24 +18,31 @@ _ABSENCE_MARGIN = 1.25
 class Alarms(nn.Module):
     """A threshold for each party that may lie, and each *level* of absence.
 
-    The levels are 0, 1, 2, 4, ... absent parties, up to all but two. A row takes the first level
-    that covers its absences, or else the last.
+    The levels are 0, 1, 2, 4, ... absent parties, up to all but two, and with `lone_level` all but
+    one. A row takes the first level that covers its absences, or else the last.
     """
 
     thresholds: Tensor
 
-    def __init__(self, suspect: Sequence[bool]) -> None:
+    def __init__(self, suspect: Sequence[bool], lone_level: bool) -> None:
         super().__init__()
         most = max(0, len(suspect) - 2)
         self._suspect = list(suspect)
-        self._levels = sorted({0, most, *(2**power for power in range(most.bit_length()))})
+        levels = {0, most, *(2**power for power in range(most.bit_length()))}
+        self._levels = sorted(levels | {len(suspect) - 1} if lone_level else levels)
         self.register_buffer("thresholds", torch.full((len(self._levels), len(suspect)), torch.inf))
 
-    def for_rows(self, mask: Tensor) -> Tensor:
-        """Return the thresholds ``[n, M]`` of rows whose present blocks are `mask`."""
+    def for_rows(self, mask: Tensor, shown: Tensor | None = None) -> Tensor:
+        """Return the thresholds ``[n, M]`` of rows whose present blocks are `mask`.
+
+        `shown` are the blocks that each block is predicted from, if those are fewer.
+        """
+        shown = mask if shown is None else shown
+        others_absent = (~shown).sum(1, keepdim=True) - (~shown).long()
         bounds = torch.tensor(self._levels[:-1], dtype=torch.long, device=mask.device)
-        levels = torch.bucketize((~mask).sum(1), bounds)
-        return self.thresholds[levels] * torch.where(levels > 0, _ABSENCE_MARGIN, 1)[:, None]
+        thresholds = self.thresholds.gather(0, torch.bucketize(others_absent, bounds))
+        incomplete = ~mask.all(1, keepdim=True) & (len(self._levels) > 1)
+        return thresholds * torch.where(incomplete, _ABSENCE_MARGIN, 1)
 
     def calibrate(
         self,
@@ -71,8 +78,8 @@ class Alarms(nn.Module):
         leaving_order = draws.where(mask, -1).argsort(1).argsort(1)
         enough = (counted.sum(0) / 2).clamp(1, _ENOUGH_ROWS)
         confidence = 1 - false_alarms / max(1, sum(self._suspect))
-        # The first turn has every block alone. It serves a party that has too few rows in company.
-        for level, absent in reversed(list(enumerate([*self._levels, mask.shape[1] - 1]))):
+        # The last level has every block alone. It serves a party that has too few rows in company.
+        for level, absent in reversed(list(enumerate(self._levels))):
             scores = margins[rows] * misfits(rows, mask & (leaving_order >= absent))
             covered = (~mask).sum(1) <= absent
             for party in (party for party, may_lie in enumerate(self._suspect) if may_lie):

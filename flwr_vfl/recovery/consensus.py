@@ -19,11 +19,23 @@ _MOST_SEATS = 6
 ABSTAIN = -1
 
 
+def seat_sets(suspect: Sequence[bool], liars: int, size: int) -> Tensor:
+    """Return ``[sets, M]``: the untrusted parties in each choice of `size` seats.
+
+    Many parties share a few *seats*, in turn. k liars then sit in at most k seats, so an argument
+    about sets of parties goes through on seats, with a bounded number of sets.
+    """
+    untrusted = [party for party, may_lie in enumerate(suspect) if may_lie]
+    seats = min(len(untrusted), max(_MOST_SEATS, 2 * liars + 1))
+    chosen = list(itertools.combinations(range(seats), min(size, seats)))
+    sets = torch.zeros(len(chosen), len(suspect), dtype=torch.bool)
+    for row, taken in enumerate(chosen):
+        sets[row, [p for place, p in enumerate(untrusted) if place % seats in taken]] = True
+    return sets
+
+
 class Panels:
     """The panels and hypotheses of a federation.
-
-    Many parties share a few *seats*, in turn. k liars then sit in at most k seats, and the same
-    argument goes through on seats with a bounded number of panels.
 
     Attributes
     ----------
@@ -36,22 +48,12 @@ class Panels:
     """
 
     def __init__(self, suspect: Sequence[bool], liars: int) -> None:
-        untrusted = [party for party, may_lie in enumerate(suspect) if may_lie]
-        seats = min(len(untrusted), max(_MOST_SEATS, 2 * liars + 1))
         self.liars = liars
         self._suspect = torch.tensor(list(suspect))
-
-        def sets_of(size: int) -> Tensor:
-            # Without an honest majority, nothing can say who lies.
-            chosen = (
-                list(itertools.combinations(range(seats), size)) if seats > 2 * liars > 0 else []
-            )
-            sets = torch.zeros(len(chosen), len(suspect), dtype=torch.bool)
-            for row, taken in enumerate(chosen):
-                sets[row, [p for place, p in enumerate(untrusted) if place % seats in taken]] = True
-            return sets
-
-        self.members, self.accused = ~sets_of(2 * liars), sets_of(liars)
+        # Without an honest majority, nothing can say who lies.
+        kept = slice(None if sum(suspect) > 2 * liars > 0 else 0)
+        self.members = ~seat_sets(suspect, liars, 2 * liars)[kept]
+        self.accused = seat_sets(suspect, liars, liars)[kept]
         self.free = ~(self.accused[:, None] & self.members[None]).any(2)
 
     def __len__(self) -> int:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from flwr_vfl.recovery.alarms import Alarms
 from flwr_vfl.recovery.blocks import block_norms, expand_mask
+from flwr_vfl.recovery.consensus import seat_sets
 from flwr_vfl.recovery.masked import MaskedAutoencoder
 from flwr_vfl.recovery.scaling import quantile
 
@@ -35,16 +36,21 @@ class SearchPurifier(nn.Module):
         Which parties may be dropped at all.
     liars : int
         The most blocks to drop from a row.
+    lone_level : bool
+        As for `Alarms`. Only stored format 1 is without it.
     """
 
     whitening: Tensor
 
-    def __init__(self, widths: Sequence[int], suspect: Sequence[bool], liars: int) -> None:
+    def __init__(
+        self, widths: Sequence[int], suspect: Sequence[bool], liars: int, lone_level: bool = True
+    ) -> None:
         super().__init__()
         self.widths, self.liars = list(widths), liars
         self.candidates = [party for party, may_lie in enumerate(suspect) if may_lie]
         self.autoencoder = MaskedAutoencoder(widths)
-        self.alarms = Alarms(suspect)
+        self.alarms = Alarms(suspect, lone_level)
+        self.liar_sets = seat_sets(suspect, liars, liars)
         self.register_buffer("whitening", torch.eye(sum(widths)))
 
     @torch.no_grad()
@@ -70,8 +76,8 @@ class SearchPurifier(nn.Module):
         false_alarms : float
             The share of clean rows on which some party may be named.
         """
-        rows = _sample(~held_out, strata, generator)
-        calibration = _sample(held_out, strata, generator) if held_out.any() else rows
+        rows = sample_rows(~held_out, strata, generator)
+        calibration = sample_rows(held_out, strata, generator) if held_out.any() else rows
         fitted = bounded[rows]
         both = torch.cat([calibration, rows])
         fresh = torch.arange(len(both), device=both.device) < len(calibration)
@@ -116,6 +122,21 @@ class SearchPurifier(nn.Module):
         """
         kept = mask if dropped is None else mask & ~dropped
         return self._misfits(bounded, exact, kept) * kept / self.alarms.for_rows(mask)
+
+    def evidence_without(
+        self, bounded: Tensor, exact: Tensor, mask: Tensor, liars: Tensor
+    ) -> Tensor:
+        """Return the `evidence` ``[n, M]`` that the parties other than `liars` ``[M]`` give."""
+        shown = mask & ~liars.to(mask.device)
+        return self._misfits(bounded, exact, shown) * mask / self.alarms.for_rows(mask, shown)
+
+    def corroborated_evidence(self, bounded: Tensor, exact: Tensor, mask: Tensor) -> Tensor:
+        """Return ``[n, M]``: the evidence that remains whichever parties are the liars.
+
+        One of the sets left out has all the true liars, so they cannot raise it against the honest.
+        """
+        each = [self.evidence_without(bounded, exact, mask, liars) for liars in self.liar_sets]
+        return torch.stack(each).amin(0)
 
     def _find(self, bounded: Tensor, exact: Tensor, mask: Tensor) -> Tensor:
         dropped = torch.zeros_like(mask)
@@ -177,7 +198,7 @@ class SearchPurifier(nn.Module):
         self.whitening.copy_(torch.block_diag(*matrices))
 
 
-def _sample(chosen: Tensor, strata: Tensor, generator: torch.Generator) -> Tensor:
+def sample_rows(chosen: Tensor, strata: Tensor, generator: torch.Generator) -> Tensor:
     """Return a bounded random sample of the `chosen` rows that keeps rare strata whole."""
     rows = chosen.nonzero()[:, 0]
     rare = torch.bincount(strata[rows])[strata[rows]] <= 200

@@ -11,12 +11,13 @@ from flwr_vfl.data.writing import csv_bytes
 from flwr_vfl.errors import PartyError
 from flwr_vfl.protocol.messages import Embeddings
 from flwr_vfl.randomness import derive_generator, derive_key
+from flwr_vfl.strategies.diagnostics import describe_checks
 from flwr_vfl.strategies.frozen import Embedded, fit_final
 from flwr_vfl.strategies.hooks import HookContext
 from flwr_vfl.strategies.model import Manifest, ServerModel
 from flwr_vfl.strategies.session import Session
 from flwr_vfl.strategies.settings import OWN_FEATURES
-from flwr_vfl.strategies.summary import certificate_note, score_model
+from flwr_vfl.strategies.summary import score_model
 
 
 def close_training(
@@ -48,7 +49,9 @@ def close_training(
     context = fit_final(model, data, key, refit=not keep)
     data.save_sample(session.folder, derive_generator(key, "sample"))
     _write_suspects(session, context)
-    return model, _metrics(session, data, context, score_model(model, data, key), absent)
+    scores, warnings = score_model(model, data, key)
+    context.notes += warnings
+    return model, _metrics(session, data, context, scores, absent)
 
 
 def _gather(
@@ -106,13 +109,14 @@ def _metrics(
                 "rounds": team.progress.epoch,
                 "flagged_in_training": flagged.get(party, 0),
                 "invalid_embeddings": invalid,
+                **(describe_checks(party, context) if party in data.blocks else {}),
             }
             if invalid:
                 notes.append(
                     f"'{party}' sent {invalid:,} embeddings that were NaN, infinite, huge or "
                     "wrongly shaped. They counted as missing."
                 )
-    notes += [*context.notes, *certificate_note(scores, rows.task)]
+    notes += context.notes
     if room.settings.label_epsilon is None:
         cure = "" if rows.task.is_regression else " Set label_epsilon to limit that."
         notes.append(f"Parties can infer the training labels from their gradients.{cure}")

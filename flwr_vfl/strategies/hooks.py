@@ -44,6 +44,8 @@ class HookContext:
         ``[rows, parties]``. Assign a new one to name parties in the predictions.
     certify : bool
         Whether the user asked for certificates. A hook that gives them sets `certified`.
+    correct : bool
+        False while the test rows are scored without the defence's corrections, for comparison.
     notes : list of str
         Sentences for the training summary.
     findings : dict
@@ -63,6 +65,7 @@ class HookContext:
     received: Blocks = field(default_factory=dict)
     certify: bool = False
     certified: Tensor | None = None
+    correct: bool = True
     notes: list[str] = field(default_factory=list)
     findings: dict[str, Any] = field(default_factory=dict)
     received_mask: Tensor = field(init=False)

@@ -133,12 +133,14 @@ class ServerModel:
         return self.pipeline.after_head(scores, context)
 
     @torch.no_grad()
-    def predict(self, blocks: Blocks, mask: Tensor, *, certify: bool = False) -> Outcome:
+    def predict(
+        self, blocks: Blocks, mask: Tensor, *, certify: bool = False, correct: bool = True
+    ) -> Outcome:
         """Return the outcome for any number of rows."""
         scores, suspects, certified = [], [], []
         for start in range(0, max(1, len(mask)), _CHUNK):
             part = slice(start, start + _CHUNK)
-            context = self.context("predict", mask[part], certify=certify)
+            context = self.context("predict", mask[part], certify=certify, correct=correct)
             scores.append(self.scores({p: block[part] for p, block in blocks.items()}, context))
             suspects.append(context.suspects)
             certified += [] if context.certified is None else [context.certified]

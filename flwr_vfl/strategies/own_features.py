@@ -7,12 +7,7 @@ from torch import Tensor, nn
 from flwr_vfl import storage
 from flwr_vfl.models.bottoms import DEFAULT_WIDTH, mlp
 from flwr_vfl.models.learner import Learner
-from flwr_vfl.models.passes import (
-    build_optimizer,
-    forward_frozen,
-    load_training_state,
-    training_state,
-)
+from flwr_vfl.models.passes import build_optimizer, forward_frozen
 from flwr_vfl.protocol.messages import Embeddings, Finish, Start, Step
 from flwr_vfl.randomness import derive_seed, seeded
 from flwr_vfl.strategies.settings import StrategySettings
@@ -58,7 +53,7 @@ class OwnFeatures:
             self._versions = {v: state for v, state in self._versions.items() if v in request.keep}
         self._batch = request.batch
         if ends_epoch:
-            state = training_state(self.bottom, self._learner.optimizer)
+            state = self._learner.state()
             self._versions[version] = state | (
                 {} if self._batch is None else {"batch": self._batch}
             )
@@ -94,7 +89,7 @@ class OwnFeatures:
             learner.backward(inputs, learner.forward(inputs, request.version), gradient)
 
     def _go_to(self, version: int) -> None:
-        load_training_state(self.bottom, self._learner.optimizer, self._versions[version])
+        self._learner.load_state(self._versions[version])
         self._batch = self._versions[version].get("batch")
 
     def _embed(self, inputs: Tensor) -> Tensor:

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from flwr_vfl.data.splitting import TEST, TRAIN, VALIDATION
-from flwr_vfl.models.heads import draw_seed, fit_head, mlp_head
+from flwr_vfl.models.heads import draw_seed, feature_scale, fit_head, mlp_head
 from flwr_vfl.models.passes import forward_frozen
 from flwr_vfl.models.task import Task
 from flwr_vfl.randomness import derive_generator, seeded
-from flwr_vfl.recovery.scaling import BlockScaler
+from flwr_vfl.strategies.diagnostics import warnings_about
 from flwr_vfl.strategies.frozen import Embedded
 from flwr_vfl.strategies.model import ServerModel
 
@@ -19,24 +19,28 @@ _MOST_SOLO_ROWS = 20_000
 _LITTLE = 0.25
 
 
-def score_model(model: ServerModel, data: Embedded, key: bytes) -> dict[str, Any]:
-    """Return the parts of the metrics that come from scoring held-out rows."""
+def score_model(model: ServerModel, data: Embedded, key: bytes) -> tuple[dict[str, Any], list[str]]:
+    """Return the parts of the metrics that come from scoring held-out rows, and any warnings."""
     test, task, names = data.part(TEST), model.task, model.manifest.parties
     held_out = data.part(VALIDATION)
     scores = model.predict(held_out.blocks, held_out.mask).scores
     metrics: dict[str, Any] = {"validation": task.measure(scores, held_out.targets)}
     if not len(test):
-        return metrics | {"test": {}, "parties": {}, "by_presence": []}
+        return metrics | {"test": {}, "parties": {}, "by_presence": []}, []
     outcome = model.predict(test.blocks, test.mask)
     suspected = outcome.suspects.sum(0) / test.mask.sum(0).clamp_min(1)
+    alone = {name: scores_alone(data, name, task, key) for name in names}
     metrics |= {
         "test": task.measure(outcome.scores, test.targets),
         "parties": {
-            name: {"alone": score_alone(data, name, task, key), "suspected": float(rate)}
-            for name, rate in zip(names, suspected, strict=True)
+            name: {"alone": task.measure(alone[name], test.targets[held]), "suspected": float(rate)}
+            for name, rate, held in zip(names, suspected, test.mask.T, strict=True)
         },
         "by_presence": _by_presence(model, test, outcome.scores),
     }
+    if model.settings.defense == "rvfr":
+        uncorrected = model.predict(test.blocks, test.mask, correct=False).scores
+        metrics["test_uncorrected"] = task.measure(uncorrected, test.targets)
     strict = model.predict(test.blocks, test.mask, certify=True)
     if (proven := strict.proven(task, test.targets)) is not None:
         by_class = [proven[test.targets == label].mean() for label in test.targets.unique()]
@@ -45,10 +49,13 @@ def score_model(model: ServerModel, data: Embedded, key: bytes) -> dict[str, Any
             "balanced_accuracy": float(torch.stack(by_class).mean()),
             "test": task.measure(strict.scores, test.targets),
         }
-    return metrics
+    return metrics, [
+        *warnings_about(model, test, outcome, alone),
+        *_certificate_note(metrics, task),
+    ]
 
 
-def certificate_note(metrics: dict[str, Any], task: Task) -> list[str]:
+def _certificate_note(metrics: dict[str, Any], task: Task) -> list[str]:
     """Return a plain warning if certificates, though possible, are worth little on this data."""
     certified = metrics.get("certified", {}).get("balanced_accuracy", 0)
     chance = 1 / task.outputs
@@ -61,8 +68,8 @@ def certificate_note(metrics: dict[str, Any], task: Task) -> list[str]:
     ]
 
 
-def score_alone(data: Embedded, party: str, task: Task, key: bytes) -> dict[str, float]:
-    """Return the test scores of a head that sees one party's final embeddings and no others."""
+def scores_alone(data: Embedded, party: str, task: Task, key: bytes) -> Tensor:
+    """Return the scores that a head on one party's embeddings alone gives its test rows."""
     own = data.mask[:, list(data.blocks).index(party)]
     generator = derive_generator(key, "alone", party)
     parts = []
@@ -71,20 +78,15 @@ def score_alone(data: Embedded, party: str, task: Task, key: bytes) -> dict[str,
         if part != TEST:
             rows = rows[torch.randperm(len(rows), generator=generator)[:_MOST_SOLO_ROWS]]
         parts.append((data.blocks[party][rows], data.targets[rows]))
-    block, targets = parts[0]
+    block = parts[0][0]
     if not len(block):
-        return {}
-    scaler = BlockScaler([block.shape[1]]).to(block)
-    scaler.fit(block, _all_present(block), task.strata(targets))
-    train, validation, test = ((scaler(x, _all_present(x)), y) for x, y in parts)
+        return task.baseline(data.part(TRAIN).targets).to(block).expand(len(parts[2][0]), -1)
+    centre, scale = block.mean(0), feature_scale(block, task)
+    train, validation, test = (((x - centre) / scale, y) for x, y in parts)
     with seeded(draw_seed(generator)):
         head = mlp_head(block.shape[1], task.outputs).to(block)
     fit_head(head, task, train, validation, generator, checks=5)
-    return task.measure(forward_frozen(head, test[0]), test[1])
-
-
-def _all_present(block: Tensor) -> Tensor:
-    return torch.ones(len(block), 1, dtype=torch.bool, device=block.device)
+    return forward_frozen(head, test[0])
 
 
 def _by_presence(model: ServerModel, test: Embedded, scores: Tensor) -> list[dict[str, Any]]:

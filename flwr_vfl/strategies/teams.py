@@ -29,6 +29,9 @@ from flwr_vfl.strategies.pipeline import Pipeline
 from flwr_vfl.strategies.rows import JobRows
 from flwr_vfl.strategies.settings import StrategySettings
 
+# A first step that learnt a weak signal can still be overconfident, and raise the loss a little.
+_UNTRAINED_HANDICAP = 1.15
+
 
 @dataclass
 class Classroom:
@@ -161,7 +164,8 @@ class Team(ABC):
         progress.epochs_since_best += 1
         judged = patience and len(self.validation) and self._best_head
         if not judged or progress.risk < progress.best_risk:
-            progress.best_risk, progress.best_version = progress.risk, progress.version
+            handicap = 1 if progress.version else _UNTRAINED_HANDICAP
+            progress.best_risk, progress.best_version = handicap * progress.risk, progress.version
             progress.epochs_since_best = 0
             self._best_head = copy.deepcopy(self.head.state_dict())
         stale = bool(patience) and progress.epochs_since_best >= patience

@@ -1,7 +1,7 @@
 """Overrule the final head where the parties that could all be honest agree against it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
@@ -12,13 +12,13 @@ from flwr_vfl.models.task import Task
 from flwr_vfl.randomness import derive_generator, seeded
 from flwr_vfl.recovery.blocks import expand_mask
 from flwr_vfl.recovery.consensus import ABSTAIN, Panels
-from flwr_vfl.recovery.scaling import ENOUGH_FOR_A_STRATUM, is_rare, quantile
+from flwr_vfl.recovery.costs import TOLERATED_COST, HeldOut, is_small, required_strata
+from flwr_vfl.recovery.scaling import quantile
 from flwr_vfl.strategies.defenses.fitted import FittedHook
 from flwr_vfl.strategies.hooks import Blocks, HookContext, join
 
 _MOST_ROWS = 100_000
-_TOLERATED_COST = 0.01
-_TOLERATED_MISTAKES = 0.025
+_TOLERATED_MISTAKES = 0.01
 _COVERAGE = 0.99
 _FAR_OFF = 5.0
 
@@ -47,8 +47,8 @@ class Consensus(FittedHook):
     ----------
     overrule : str
         Where one party carries the signal, the others agree on the majority class, and overruling
-        it ruins the model. So ``"auto"`` enforces only hypotheses that are right on the validation
-        rows. Certified predictions enforce all.
+        it ruins the model. So ``"auto"`` enforces only hypotheses that cost next to nothing on the
+        validation rows. Certified predictions enforce all.
     """
 
     def __init__(
@@ -65,9 +65,12 @@ class Consensus(FittedHook):
 
     def fit(self, embeddings: Blocks, context: HookContext) -> None:
         """Fit each panel's head on what its own members sent, and on nothing else."""
-        joined, _ = self.begin_fit(context.received, context)
+        joined, strata = self.begin_fit(context.received, context)
         mask, targets = context.received_mask, context.targets
         assert targets is not None
+        self._required = required_strata(strata, context.task.kind == "multiclass")
+        self._baseline = context.task.baseline(targets).to(joined)
+        self._has_held_out = bool(context.is_validation.any())
         # Not a draw: how many came before it depends on which rows a liar claims to hold.
         key = context.generator.initial_seed().to_bytes(8)
         features = self.scaler(joined, mask)
@@ -99,7 +102,13 @@ class Consensus(FittedHook):
 
     def after_head(self, scores: Tensor, context: HookContext) -> Tensor:
         """Return the head's scores, corrected where the panels overrule it."""
+        if not context.correct:
+            return scores
         if not len(self.panels):
+            if context.phase == "calibrate":
+                context.findings["not_overruled"] = [
+                    party for party in context.parties if party not in context.trusted
+                ]
             if context.certify and not context.task.is_regression:
                 context.certified = torch.zeros_like(context.mask[:, 0])
             if (
@@ -126,90 +135,154 @@ class Consensus(FittedHook):
         task, mask = context.task, context.received_mask
         votes = task.decide(panels.flatten(0, 1)).view(panels.shape[:2])
         heard, decided = self._heard(context), task.decide(scores)
-        verdicts = self.panels.verdicts(votes, heard)
-        if context.phase == "calibrate":
-            self._choose_hypotheses(verdicts, decided, context)
-        if context.certify:
-            context.certified = self.panels.certified(verdicts, mask)
-        else:
-            verdicts = verdicts.where(self._own.enforced, ABSTAIN)
+        holding = self.panels.verdicts(votes, heard)
         if task.kind == "multiclass":
+            # The purifier's drops count only where a party is absent. There the allowance is
+            # used up, so a hypothesis may include a liar.
+            unsuspected = heard & (context.mask | mask.all(1, keepdim=True))
+            support = self.panels.support(panels.detach().log_softmax(2), unsuspected)
+
+        def verdicts_of(enforced: Tensor) -> Tensor:
+            verdicts = holding.where(enforced | context.certify, ABSTAIN)
+            if task.kind != "multiclass":
+                return verdicts
             undecided = (verdicts == ABSTAIN).all(1, keepdim=True)
-            # Liars can make the purifier drop the honest. Its word counts only where absences
-            # have used up the allowance, so that a hypothesis may include a liar.
-            whole = mask.all(1, keepdim=True)
-            nearest = self._nearest(panels, heard & (context.mask | whole), decided)
-            verdicts = torch.where(undecided, nearest, verdicts)
+            return torch.where(undecided, _nearest(support, enforced, decided), verdicts)
+
+        def corrected(verdict: Tensor) -> Tensor:
+            overruled = ((verdict != ABSTAIN) & (verdict != decided))[:, None]
+            return torch.where(overruled, _just_winning(scores, verdict.clamp_min(0), task), scores)
+
+        if context.phase == "calibrate":
+            assert context.targets is not None
+            mistakes = (holding != ABSTAIN) & (holding != context.targets[:, None])
+            self._calibrate(scores, lambda h: corrected(verdicts_of(h).amax(1)), mistakes, context)
+        if context.certify:
+            context.certified = self.panels.certified(holding, mask)
+        verdicts = verdicts_of(self._own.enforced)
         verdict, hypothesis = verdicts.max(1)
-        overruled = ((verdict != ABSTAIN) & (verdict != decided))[:, None]
         if self.panels.accused.sum(1).max() == self.liars:
-            alone = (verdicts != ABSTAIN).sum(1, keepdim=True) == 1
+            alone = (verdicts != ABSTAIN).sum(1) == 1
             accused = self.panels.accused.to(mask.device)[hypothesis] & mask
-            context.suspects = context.suspects | (accused & overruled & alone)
-        return torch.where(overruled, _just_winning(scores, verdict.clamp_min(0), task), scores)
+            named = accused & (alone & (verdict != decided))[:, None]
+            context.suspects = context.suspects | named
+        return corrected(verdict)
 
-    def _nearest(self, panels: Tensor, heard: Tensor, decided: Tensor) -> Tensor:
-        """Return a verdict of the hypothesis that comes nearest to holding, if the head is far off.
+    def _confine(self, scores: Tensor, panels: Tensor, context: HookContext) -> Tensor:
+        low, high = self.panels.ranges(panels, self._heard(context))
+        slack = self._own.slack
 
-        Otherwise a liar could have any class it likes on the rows where honest panels differ.
+        def corrected(enforced: Tensor) -> Tensor:
+            # Any two ranges share a panel's value, so together they always leave room.
+            room = slack.where(enforced[:, None], torch.inf)
+            return scores.clamp((low - room).amax(1), (high + room).amin(1))
+
+        if context.phase == "calibrate":
+            assert context.targets is not None
+            targets = context.targets[:, None]
+            excess = torch.maximum(low - targets, targets - high).clamp_min(0)
+            ranged = low.isfinite().flatten(1)
+            needed = [
+                quantile(column[known], _COVERAGE) if known.any() else column.new_tensor(torch.inf)
+                for column, known in zip(excess.flatten(1).T, ranged.T, strict=True)
+            ]
+            slack.copy_(torch.stack(needed).view_as(slack))
+            self._calibrate(scores, corrected, (excess > slack).any(2), context)
+            widths = (high - low + 2 * slack).nan_to_num(posinf=torch.nan).nanmedian(0)[0]
+            if (widths := widths[self._own.enforced]).isfinite().any():
+                context.notes.append(
+                    "Where the others can overrule a party, they pin a value down only to a range "
+                    f"{widths.nan_to_num().max():.1f} standard deviations of the target wide. A "
+                    "careful lie from that party can move the prediction within it."
+                )
+        return corrected(self._own.enforced)
+
+    def _calibrate(
+        self,
+        scores: Tensor,
+        corrected: Callable[[Tensor], Tensor],
+        mistakes: Tensor,
+        context: HookContext,
+    ) -> None:
+        """Choose the hypotheses to enforce.
+
+        Parameters
+        ----------
+        corrected : callable
+            Given which hypotheses ``[H]`` to enforce, returns the corrected scores.
+        mistakes : Tensor
+            ``[n, H]``, true where a hypothesis rules the true target out.
         """
-        support = self.panels.support(panels.detach().log_softmax(2), heard)
-        of_head = support.amax(1).gather(1, decided[:, None])
-        best, classes = support.where(self._own.enforced[:, None], -torch.inf).max(2)
-        chosen = (best == best.amax(1, keepdim=True)) & (best > of_head + math.log(_FAR_OFF))
-        return classes.where(chosen, ABSTAIN)
-
-    def _choose_hypotheses(self, verdicts: Tensor, decided: Tensor, context: HookContext) -> None:
-        targets = context.targets
+        task, targets, mask = context.task, context.targets, context.received_mask
         assert targets is not None
-        # Classes weigh the same, or agreeing on the common class would always look harmless.
-        counts = torch.bincount(targets, minlength=context.task.outputs)
-        weights = 1 / counts.clamp_min(ENOUGH_FOR_A_STRATUM)[targets].double()
-        weights /= weights.sum()
-        holds, right = verdicts != ABSTAIN, verdicts == targets[:, None]
-        mistakes = weights @ (holds & ~right).double()
-        cost = weights @ (holds * ((decided == targets).double()[:, None] - right.double()))
-        # The accused parties cannot change `mistakes`, so they cannot talk their way out of it.
-        cheap = (mistakes <= _TOLERATED_MISTAKES) | (cost <= _TOLERATED_COST)
-        price = f"would cost up to {100 * cost.max():.1f} points of balanced accuracy"
-        if context.task.kind == "binary" and is_rare(counts).any():
-            cheap = torch.zeros_like(cheap)
-            price = "could hide the rare class, which has too few rows to tell"
-        self._own.enforced.copy_((cheap | (self.overrule == "always")) & (self.overrule != "never"))
+        losses, complete = task.losses(scores, targets), mask.all(1)
+        without_features = task.losses(self._baseline.expand_as(scores), targets)
+        held_out = HeldOut(task.strata(targets), self._required)
+        judged = held_out[complete]
+        learnt = torch.stack(
+            [
+                judged.means((without_features - task.losses(panel, targets))[complete]).mean()
+                for panel in self.panel_scores(context.received, mask).unbind(1)
+            ]
+        ).cpu()
+
+        def is_cheap(hypothesis: int) -> bool:
+            if not judged.is_enough:
+                # The accused cannot change the mistakes, so withholding rows does not free them.
+                rows = mask[:, ~self.panels.accused[hypothesis]].all(1)
+                wrong = held_out[rows].means(mistakes[rows, hypothesis].to(scores))
+                return held_out[rows].is_enough and is_small(wrong, _TOLERATED_MISTAKES)
+            only = torch.arange(len(self._own.enforced), device=mask.device) == hypothesis
+            rise = (task.losses(corrected(only), targets) - losses).clamp_min(0)
+            costs = judged.means(rise[complete])
+            # A panel that knows little agrees with the common class whatever the row, so its
+            # hypothesis protects little, and may cost little.
+            weakest = learnt[self.panels.free[hypothesis]].min().clamp_min(0)
+            allowed = TOLERATED_COST * float(weakest**2 / learnt.max().clamp_min(1e-9))
+            return is_small(costs, allowed) and not self._rests_on_a_liar(hypothesis, learnt)
+
+        if self.overrule == "auto":
+            cheap = [self._has_held_out and is_cheap(h) for h in range(len(self._own.enforced))]
+            self._own.enforced.copy_(torch.tensor(cheap))
+        else:
+            self._own.enforced.fill_(self.overrule == "always")
         exempt = self.panels.accused[~self._own.enforced.cpu()].any(0)
         names = [party for party, free in zip(context.parties, exempt, strict=True) if free]
         context.findings["not_overruled"] = names
         if names and self.overrule == "auto":
+            harm = (
+                "move the predicted value freely."
+                if task.is_regression
+                else "change the predicted class, unless you predict with --certify. Any party's "
+                "careful lie can move the probabilities."
+            )
             context.notes.append(
-                f"The other parties cannot stand in for {', '.join(names)}: letting them overrule "
-                f"{price}. So a careful lie from there can change the predicted class, unless you "
-                "predict with --certify. Any party's careful lie can move the probabilities."
+                f"The other parties cannot stand in for {', '.join(names)}: the validation rows do "
+                f"not show that overruling is harmless. So a careful lie from there can {harm}"
             )
 
-    def _confine(self, scores: Tensor, panels: Tensor, context: HookContext) -> Tensor:
-        low, high = self.panels.ranges(panels, self._heard(context))
-        if context.phase == "calibrate":
-            assert context.targets is not None
-            targets = context.targets[:, None]
-            excess = torch.maximum(low - targets, targets - high).clamp_min(0).flatten(1)
-            ranged = low.isfinite().flatten(1)
-            slack = [
-                quantile(column[known], _COVERAGE) if known.any() else column.new_tensor(torch.inf)
-                for column, known in zip(excess.T, ranged.T, strict=True)
-            ]
-            self._own.slack.copy_(torch.stack(slack).view_as(self._own.slack))
-            self._own.enforced.fill_(self.overrule != "never")
-            room = (high - low + 2 * self._own.slack).nan_to_num(posinf=torch.nan).nanmedian(0)[0]
-            if self.overrule != "never" and room.isfinite().any():
-                context.notes.append(
-                    "Without one of the parties, the others pin a value down only to a range "
-                    f"{room.nan_to_num().max():.1f} standard deviations of the target wide. A "
-                    "careful lie from that party can move the prediction within it."
-                )
-        if not self._own.enforced.any():
-            return scores
-        # Any two ranges share a panel's value, so together they always leave room.
-        return scores.clamp((low - self._own.slack).amax(1), (high + self._own.slack).amin(1))
+    def _rests_on_a_liar(self, hypothesis: int, learnt: Tensor) -> bool:
+        """Whether the accused know far more than some panel, given what each has `learnt`.
+
+        Overruling them then looks cheap only while the parties outside it stay honest.
+        """
+        members, accused = self.panels.members, self.panels.accused[hypothesis]
+        for panel in self.panels.free[hypothesis].nonzero()[:, 0]:
+            within = ~(members & ~(members[panel] | accused)).any(1)
+            if learnt[within].max() - learnt[panel] > learnt.max() / 2:
+                return True
+        return False
+
+
+def _nearest(support: Tensor, enforced: Tensor, decided: Tensor) -> Tensor:
+    """Return a verdict of the hypothesis that comes nearest to holding, if the head is far off.
+
+    Otherwise a liar could have any class it likes on the rows where honest panels differ.
+    """
+    of_head = support.amax(1).gather(1, decided[:, None])
+    best, classes = support.where(enforced[:, None], -torch.inf).max(2)
+    chosen = (best == best.amax(1, keepdim=True)) & (best > of_head + math.log(_FAR_OFF))
+    return classes.where(chosen, ABSTAIN)
 
 
 def _just_winning(scores: Tensor, classes: Tensor, task: Task) -> Tensor:

@@ -25,6 +25,11 @@ class FittedHook(Hook):
         """Create this hook's unfitted modules, and return them as one."""
         raise NotImplementedError
 
+    @property
+    def is_format_1(self) -> bool:
+        """Whether this was fitted in stored format 1, whose models must predict as they did."""
+        return "format" not in self._layout
+
     def begin_fit(self, embeddings: Blocks, context: HookContext) -> tuple[Tensor, Tensor]:
         """Build the modules and fit the scaler. Return the joined blocks and the rows' strata."""
         assert context.targets is not None
@@ -33,6 +38,7 @@ class FittedHook(Hook):
             "widths": torch.tensor(widths_of(embeddings)),
             "suspect": torch.tensor([party not in context.trusted for party in context.parties]),
             "outputs": torch.tensor(context.task.outputs),
+            "format": torch.tensor(storage.FORMAT_VERSION),
         }
         with seeded(draw_seed(context.generator)):
             self._create()
