@@ -1,6 +1,6 @@
 """Fitted encoders of a whole array: rows of numbers, or images."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flwr_vfl.data.cells import Rows
+from flwr_vfl.data.placeholders import find_placeholders
 from flwr_vfl.data.scaling import Scaler
 
 # Arrays are converted to float64 this many values at a time.
@@ -23,20 +24,38 @@ def _slices(count: int, size_of_each: int) -> Iterator[slice]:
 
 @dataclass(frozen=True)
 class MatrixEncoder:
-    """Every column scaled, then a flag for each column in `gaps`, which had missing values."""
+    """Every column scaled, then a flag for each column in `gaps`, which had missing values.
+
+    Attributes
+    ----------
+    placeholders : tuple
+        Pairs of a column and a code that counts as missing there. Each has a flag too.
+    blanks : tuple of float
+        The declared codes. In any other column they are missing values like any other.
+    """
 
     scaler: Scaler
     gaps: tuple[int, ...]
+    placeholders: tuple[tuple[int, float], ...] = ()
+    blanks: tuple[float, ...] = ()
 
     @classmethod
-    def fit(cls, array: NDArray[Any], rows: Rows) -> Self:
-        """Fit to `rows` of `array`, of shape [N, D]."""
-        scalers, gaps = [], []
+    def fit(cls, array: NDArray[Any], rows: Rows, declared: Sequence[float] = ()) -> Self:
+        """Fit to `rows` of `array`, of shape [N, D], in which the `declared` codes are missing."""
+        scalers, gaps, placeholders = [], [], []
         for columns in _slices(array.shape[1], len(rows)):
             values = np.asfortranarray(array[rows, columns], np.float64)
-            scalers.append(Scaler.fit(values))
             gaps.append(np.isnan(values).any(axis=0))
-        return cls(Scaler.join(scalers), tuple(np.flatnonzero(np.concatenate(gaps)).tolist()))
+            for position, column in enumerate(values.T, columns.start):
+                codes = {code for code in declared if (column == code).any()}
+                column[np.isin(column, list(codes))] = np.nan
+                # In an array, zero beside large values is a dark pixel or an absent word.
+                codes |= set(find_placeholders(column)) - {0}
+                column[np.isin(column, list(codes))] = np.nan
+                placeholders += [(position, code) for code in sorted(codes)]
+            scalers.append(Scaler.fit(values))
+        with_gaps = np.flatnonzero(np.concatenate(gaps)).tolist()
+        return cls(Scaler.join(scalers), tuple(with_gaps), tuple(placeholders), tuple(declared))
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -46,12 +65,13 @@ class MatrixEncoder:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of a row of features."""
-        return (len(self.scaler.centre) + len(self.gaps),)
+        return (len(self.scaler.centre) + len(self.gaps) + len(self.placeholders),)
 
     @property
     def feature_names(self) -> list[str]:
         """The source column of each feature."""
-        return [f"x[{column}]" for column in (*range(self.input_shape[0]), *self.gaps)]
+        flagged = (*self.gaps, *(column for column, _ in self.placeholders))
+        return [f"x[{column}]" for column in (*range(self.input_shape[0]), *flagged)]
 
     def accepts(self, array: NDArray[Any]) -> bool:
         """Tell whether `array` has the training array's columns."""
@@ -63,13 +83,24 @@ class MatrixEncoder:
         width = array.shape[1]
         for rows in _slices(len(array), width):
             values = array[rows].astype(np.float64)
+            missing = np.isnan(values) | np.isin(values, self.blanks)
+            gaps = missing.copy()
+            for flag, (column, code) in enumerate(self.placeholders, width + len(self.gaps)):
+                out[rows, flag] = is_code = values[:, column] == code
+                missing[is_code, column], gaps[is_code, column] = True, False
+            values[missing] = np.nan
             out[rows, :width] = self.scaler.transform(values)
-            out[rows, width:] = np.isnan(values[:, list(self.gaps)])
+            out[rows, width : width + len(self.gaps)] = gaps[:, list(self.gaps)]
         return out
 
     def state(self) -> dict[str, Any]:
         """Return the encoder as JSON values."""
-        return {"scaler": self.scaler.state(), "gaps": list(self.gaps)}
+        return {
+            "scaler": self.scaler.state(),
+            "gaps": list(self.gaps),
+            "placeholders": [list(pair) for pair in self.placeholders],
+            "blanks": list(self.blanks),
+        }
 
 
 @dataclass(frozen=True)
@@ -163,7 +194,12 @@ ArrayEncoder = MatrixEncoder | ImageEncoder
 def array_encoder_from_state(state: dict[str, Any]) -> ArrayEncoder:
     """Undo either encoder's `state`."""
     if "scaler" in state:
-        return MatrixEncoder(Scaler.from_state(state["scaler"]), tuple(state["gaps"]))
+        return MatrixEncoder(
+            Scaler.from_state(state["scaler"]),
+            tuple(state["gaps"]),
+            tuple((column, code) for column, code in state.get("placeholders", ())),
+            tuple(state.get("blanks", ())),
+        )
     values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in state.items()}
     return ImageEncoder(**values)
 

@@ -52,6 +52,7 @@ def read_delimited(path: Path, options: ReadOptions, name: str) -> Sheet:
             pass
         else:
             sheet.notes.append("Not UTF-8, so read as Windows-1252. If wrong, set 'encoding'.")
+            sheet.guessed_encoding = True
             return sheet
     raise InputError(
         f"{name}: it is not valid {declared or 'UTF-8 or Windows-1252'} text. Save it as UTF-8, "

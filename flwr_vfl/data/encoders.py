@@ -1,5 +1,6 @@
 """Fitted encoders of one column each: numbers, booleans and dates, or categories."""
 
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -19,22 +20,35 @@ _PERIODS = (365.2425, 7.0, 1.0)
 
 @dataclass(frozen=True)
 class ValueEncoder:
-    """A scaled value, a sine and cosine for each of a date's `periods`, and a flag for gaps."""
+    """A scaled value, a sine and cosine for each of a date's `periods`, and a flag for gaps.
+
+    Attributes
+    ----------
+    placeholders : tuple of float
+        Codes that count as gaps. Each has a flag of its own.
+    blanks : tuple of float
+        Declared codes that training did not see. They are gaps like any other.
+    """
 
     parser: Parser
     scaler: Scaler
     flags_missing: bool
     periods: tuple[float, ...]
+    placeholders: tuple[float, ...] = ()
+    blanks: tuple[float, ...] = ()
 
     @classmethod
-    def fit(cls, parser: Parser, values: Floats) -> Self:
-        """Fit to the training rows' parsed `values`."""
+    def fit(cls, parser: Parser, values: Floats, codes: Collection[float] = ()) -> Self:
+        """Fit to the training rows' parsed `values`, among which `codes` stand for no value."""
+        placeholders = tuple(sorted(code for code in codes if (values == code).any()))
+        blanks, has_gaps = tuple(sorted({*codes} - {*placeholders})), bool(np.isnan(values).any())
+        values = np.where(np.isin(values, placeholders), np.nan, values)
         periods: tuple[float, ...] = ()
-        if parser.kind == "date":
+        if parser.kind == "date" and not np.isnan(values).all():
             days = values[~np.isnan(values)]
             # A cycle that the training rows have not gone through cannot be told from a trend.
             periods = tuple(p for p in _PERIODS if np.ptp(days) >= p and np.ptp(days % p) > 0)
-        return cls(parser, Scaler.fit(values[:, None]), bool(np.isnan(values).any()), periods)
+        return cls(parser, Scaler.fit(values[:, None]), has_gaps, periods, placeholders, blanks)
 
     @property
     def kind(self) -> str:
@@ -44,7 +58,7 @@ class ValueEncoder:
     @property
     def width(self) -> int:
         """The number of features."""
-        return 1 + 2 * len(self.periods) + self.flags_missing
+        return 1 + 2 * len(self.periods) + len(self.placeholders) + self.flags_missing
 
     def encode(self, table: Table, name: str, out: NDArray[np.float32]) -> None:
         """Write the features of the column `name` into `out`, of shape [rows, width]."""
@@ -54,6 +68,11 @@ class ValueEncoder:
             table.note(f"{stray}: read as missing.")
         if len(table) > 1 and missing.all():
             table.note(f"Column '{name}' has no usable value in this file.")
+        for index, code in enumerate(self.placeholders, 1 + 2 * len(self.periods)):
+            out[:, index] = values == code
+        if self.placeholders or self.blanks:
+            missing |= np.isin(values, self.blanks)
+            values = np.where(missing | np.isin(values, self.placeholders), np.nan, values)
         out[:, :1] = self.scaler.transform(values[:, None])
         for index, period in enumerate(self.periods):
             angle = 2 * np.pi * (values % period) / period
@@ -69,6 +88,8 @@ class ValueEncoder:
             "scaler": self.scaler.state(),
             "flags_missing": self.flags_missing,
             "periods": list(self.periods),
+            "placeholders": list(self.placeholders),
+            "blanks": list(self.blanks),
         }
 
 
@@ -128,4 +149,5 @@ def encoder_from_state(state: dict[str, Any]) -> ColumnEncoder:
     if "categories" in state:
         return CategoryEncoder(tuple(state["categories"]), state["has_rest"])
     parser, scaler = Parser(**state["parser"]), Scaler.from_state(state["scaler"])
-    return ValueEncoder(parser, scaler, state["flags_missing"], tuple(state["periods"]))
+    lists = (tuple(state.get(key, ())) for key in ("periods", "placeholders", "blanks"))
+    return ValueEncoder(parser, scaler, state["flags_missing"], *lists)

@@ -1,5 +1,6 @@
 """Reading sources whose columns have types: Parquet files and DataFrames."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -27,11 +28,12 @@ def read_parquet(path: Path, options: ReadOptions, name: str) -> Sheet:
         limits.columns(meta.num_columns)
         stored = sum(meta.row_group(i).total_byte_size for i in range(meta.num_row_groups))
         limits.size(max(stored, 8 * meta.num_rows * meta.num_columns))
+        flat = [f.name for f in file.schema_arrow if not _is_nested(f.type)]
         pandas_meta = json.loads((file.schema_arrow.metadata or {}).get(b"pandas", "{}"))
     sheet = Sheet(name, [], [], np.arange(1, meta.num_rows + 1))
     size = 0
     # Text is read as a dictionary, so that its unpacked size is known before it is unpacked.
-    with pyarrow.parquet.ParquetFile(path, read_dictionary=headers) as file:
+    with pyarrow.parquet.ParquetFile(path, read_dictionary=flat) as file:
         for header, verbatim in zip(headers, verbatim_flags(headers, options), strict=True):
             values = file.read([header], use_threads=False).column(0)
             limits.size(size := size + sum(map(_unpacked_size, values.chunks)))
@@ -55,7 +57,10 @@ def read_frame(frame: Any, options: ReadOptions, name: str) -> Sheet:
     headers = [" ".join(map(str, h)) if isinstance(h, tuple) else str(h) for h in frame.columns]
     sheet = Sheet(name, [], [], np.arange(1, len(frame) + 1))
     for position, verbatim in enumerate(verbatim_flags(headers, options)):
-        _add(sheet, headers[position], to_arrow(frame.iloc[:, position]), verbatim)
+        series = frame.iloc[:, position]
+        if fold(headers[position]) in map(fold, options.id_columns):
+            _check_precision(series, name)
+        _add(sheet, headers[position], to_arrow(series), verbatim)
     for level, header in enumerate(frame.index.names):
         if _is_needed(header or "", sheet, options):
             values = to_arrow(frame.index.get_level_values(level))
@@ -65,19 +70,24 @@ def read_frame(frame: Any, options: ReadOptions, name: str) -> Sheet:
 
 def to_arrow(values: Any) -> Any:
     """Convert a Series, an array or a list. Values of mixed types become text."""
-    try:
+    categories = getattr(getattr(values, "dtype", None), "categories", None)
+    if categories is not None and str(categories.dtype).startswith("interval"):
+        # The bins of pandas.cut, spelt as pandas prints them.
+        values = values.astype(object)
+    with contextlib.suppress(pa.ArrowException, OverflowError, TypeError, UnicodeError):
         return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError, TypeError):
-        absent = (None, "nan", "<NA>", "NaT")
-        words = (None if value is None else str(value) for value in values)
-        return pa.array([None if word in absent else word for word in words], pa.large_string())
+    absent = (b"None", b"nan", b"<NA>", b"NaT")
+    words = (str(value).encode(errors="backslashreplace") for value in values)
+    return pa.array([None if word in absent else word for word in words], pa.large_string())
 
 
 def to_column(values: Any, verbatim: bool) -> Column | None:
     """Convert Arrow values of any flat type, or return None for lists, records and bytes."""
     if pa.types.is_dictionary(values.type):
-        text = pa.types.is_string(values.type.value_type)
-        values = values.cast(pa.large_string() if text else values.type.value_type)
+        values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+        categories = values.dictionary
+        text = pa.types.is_string(categories.type)
+        values = (categories.cast(pa.large_string()) if text else categories).take(values.indices)
     if isinstance(values, pa.ChunkedArray):
         values = values.combine_chunks()
     kind = values.type
@@ -116,9 +126,21 @@ def _add(sheet: Sheet, header: str, values: Any, verbatim: bool, first: bool = F
     sheet.columns.insert(position, column)
 
 
+def _check_precision(ids: Any, name: str) -> None:
+    if ids.dtype == np.float32 and ids.abs().max() > 2**24:
+        raise InputError(
+            f"{name}: the ids are float32 numbers, which rounds their last digits. Read the id "
+            "column again as text."
+        )
+
+
 def _is_needed(index_name: object, sheet: Sheet, options: ReadOptions) -> bool:
     wanted = {fold(name) for name in options.verbatim_columns} - set(map(fold, sheet.headers))
     return index_name is not None and fold(str(index_name)) in wanted
+
+
+def _is_nested(kind: Any) -> bool:
+    return bool(pa.types.is_nested(getattr(kind, "storage_type", kind)))
 
 
 def _unpacked_size(chunk: Any) -> int:

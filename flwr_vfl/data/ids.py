@@ -1,9 +1,7 @@
-"""Ids as text: keys that span columns, normalising, and explaining why two lists do not match."""
+"""Ids as text: keys that span columns, and normalising."""
 
 import re
 from collections.abc import Callable, Iterable
-
-from flwr_vfl.data.names import quote
 
 _KEY_PART = re.compile(r"(?:\\.|[^|\\])+\\?")
 # In the order they are applied.
@@ -13,8 +11,6 @@ _STEPS: dict[str, Callable[[str], str]] = {
     "a trailing '.0'": lambda text: re.sub(r"(?<=\d)\.0+$", "", text) if "." in text else text,
     "leading zeros": lambda text: text.lstrip("0") or text[:1],
 }
-# Below this share of the existing matches, a few look-alike ids are probably different rows.
-_WORTH_SAYING = 0.01
 
 
 def join_key(parts: Iterable[str]) -> str:
@@ -30,31 +26,14 @@ def normalize_id(text: str) -> str:
     return _apply(text, _STEPS.values())
 
 
-def explain_mismatch(
-    label_ids: Iterable[str], party_ids: Iterable[str], source: str = "the labels"
-) -> str | None:
-    """Say how the two sides spell the same ids differently, or return None if they do not."""
-    label_ids, party_ids = list(label_ids), list(party_ids)
-    labels, party = set(label_ids), set(party_ids)
-    unmatched = labels - party
-    others = party - labels if unmatched else set()
-    if not others:
-        return None
-    # Lists in the order of memory are several times faster to walk than large sets.
-    theirs_by_form = {normalize_id(text): text for text in party_ids if text in others}
-    near = [
-        text for text in label_ids if text in unmatched and normalize_id(text) in theirs_by_form
-    ]
-    matched = len(labels) - len(unmatched)
-    if not near or len(near) < _WORTH_SAYING * matched:
-        return None
-    ours, theirs = near[0], theirs_by_form[normalize_id(near[0])]
-    count = f"{len(near):,}{' more' if matched else ''} id{'s' if len(near) > 1 else ''}"
-    return (
-        f"{count} would match but for {_difference(ours, theirs)}, such as {quote(ours)} in "
-        f"{source} and {quote(theirs)} at the party. If these are the same rows, set "
-        "normalize_ids = true (--normalize-ids)."
-    )
+def looks_rounded(text: str) -> bool:
+    """Tell whether an id is written as a float, or has no more digits than a float keeps."""
+    if re.fullmatch(r"\d([.,]\d+)?[eE]\+\d+", text):
+        return True
+    digits = re.fullmatch(r"(\d{16,40})(\.0+)?", text)
+    if digits is None or int(digits[1]) < 2**53:
+        return False
+    return len(digits[1].rstrip("0")) <= 15 or float(digits[1]) == int(digits[1])
 
 
 def _apply(text: str, steps: Iterable[Callable[[str], str]]) -> str:
@@ -67,7 +46,7 @@ def _apply(text: str, steps: Iterable[Callable[[str], str]]) -> str:
     return text
 
 
-def _difference(first: str, second: str) -> str:
+def spelling_difference(first: str, second: str) -> str:
     """Name the steps without which the two ids would still differ."""
     needed = []
     for name in _STEPS:

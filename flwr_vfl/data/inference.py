@@ -1,12 +1,14 @@
 """Deciding from the training rows what a column is, and whether it is worth keeping."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from flwr_vfl.data import cells
 from flwr_vfl.data.cells import Column, Floats, Mask, Rows, Text
+from flwr_vfl.data.codes import are_codes
 from flwr_vfl.data.conventions import Conventions
 from flwr_vfl.data.dates import read_dates
 from flwr_vfl.data.encoders import CategoryEncoder, ColumnEncoder, ValueEncoder
@@ -14,6 +16,7 @@ from flwr_vfl.data.names import looks_like_id, quote
 from flwr_vfl.data.numbers import read_numbers
 from flwr_vfl.data.options import ColumnKind, ReadOptions
 from flwr_vfl.data.parsing import Parser
+from flwr_vfl.data.placeholders import find_placeholders, read_codes, spell
 from flwr_vfl.data.table import Table
 from flwr_vfl.errors import InputError
 
@@ -34,9 +37,16 @@ class Decision:
 
 
 def decide(
-    training: Conventions, name: str, kind: ColumnKind | None, options: ReadOptions
+    training: Conventions,
+    name: str,
+    kind: ColumnKind | None,
+    declared: Sequence[str] | None,
+    options: ReadOptions,
 ) -> Decision:
-    """Fit an encoder to the column `name`, as `kind` or else as what its training rows suggest."""
+    """Fit an encoder to the column `name`, as `kind` or else as what its training rows suggest.
+
+    `declared` are its placeholders, beside those that are found. With None, it has none at all.
+    """
     table, rows = training.table, training.rows
     if kind == "ignore":
         return Decision(None, "as the option 'columns' asks")
@@ -49,7 +59,7 @@ def decide(
         parser = Parser("boolean")
     else:
         parser = Parser("number", training.decimal(name))
-    return _values(table, name, rows, parser, kind is not None)
+    return _values(table, name, rows, parser, kind is not None, declared)
 
 
 def _left_out(name: str, why: str, fix: str = "") -> Decision:
@@ -88,7 +98,14 @@ def _mostly(valid: Mask, text: Text, share: float = 0.9) -> bool:
     )
 
 
-def _values(table: Table, name: str, rows: Rows, parser: Parser, forced: bool) -> Decision:
+def _values(
+    table: Table,
+    name: str,
+    rows: Rows,
+    parser: Parser,
+    forced: bool,
+    declared: Sequence[str] | None,
+) -> Decision:
     values = parser.parse(table, name, rows)
     stray = parser.strays(table, name, values, rows)
     present = values[~np.isnan(values)]
@@ -107,8 +124,26 @@ def _values(table: Table, name: str, rows: Rows, parser: Parser, forced: bool) -
         remarks.append("decimal comma")
     if parser.order is not None:
         remarks.append(f"order {parser.order}")
-    warning = f"{stray}: read as missing." if stray else ""
-    return Decision(ValueEncoder.fit(parser, values), ", ".join(remarks), warning)
+    warnings = [f"{stray}: read as missing."] if stray else []
+    codes = set(read_codes(declared or (), parser, table.name))
+    real = present[~np.isin(present, list(codes))]
+    if declared is not None and (found := find_placeholders(real)):
+        codes.update(found)
+        warnings.append(
+            f"Column '{name}' has {spell(found, parser.kind == 'date')} in "
+            f"{np.isin(real, found).mean():.1%} of its values, far from all others: read as "
+            "missing, with a flag of its own. Declare such codes under 'placeholders'."
+        )
+        real = real[~np.isin(real, found)]
+    encoder = ValueEncoder.fit(parser, values, codes)
+    if encoder.placeholders:
+        remarks.append(f"placeholder {spell(encoder.placeholders, parser.kind == 'date')}")
+    if not forced and parser.kind == "number" and are_codes(name, real):
+        warnings.append(
+            f"Column '{name}' is read as a quantity, and may hold codes, such as {real[0]:.0f}. If "
+            f'so, set columns = {{ "{name}" = "category" }}.'
+        )
+    return Decision(encoder, ", ".join(remarks), " ".join(warnings))
 
 
 def _identifies_rows(name: str, values: Floats) -> bool:

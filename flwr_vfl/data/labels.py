@@ -1,6 +1,7 @@
 """Reading the label holder's rows: the target, an optional split, and its own features."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,15 +17,18 @@ from flwr_vfl.data.frames import to_arrow, to_column
 from flwr_vfl.data.limits import Limits
 from flwr_vfl.data.names import Names, fold, quote
 from flwr_vfl.data.options import LabelOptions
-from flwr_vfl.data.reading import is_pandas, read_table
+from flwr_vfl.data.parsing import Parser
+from flwr_vfl.data.placeholders import read_codes
+from flwr_vfl.data.reading import is_dataset, is_pandas, read_table
 from flwr_vfl.data.sheet import build_table
 from flwr_vfl.data.splitting import TEST, TRAIN, VALIDATION
 from flwr_vfl.data.table import Table
-from flwr_vfl.data.target_checks import class_notes, leak_notes
-from flwr_vfl.data.targets import Target, is_labelled, read_target
+from flwr_vfl.data.target import Target
+from flwr_vfl.data.target_checks import check_varies, class_notes, leak_notes
+from flwr_vfl.data.targets import is_labelled, read_target
 from flwr_vfl.errors import InputError
 
-__all__ = ["Labels", "Target", "read_labels"]
+__all__ = ["Labels", "Target", "check_matched", "read_labels"]
 
 _SPLITS = {
     **dict.fromkeys(("train", "training"), TRAIN),
@@ -47,6 +51,8 @@ class Labels:
         `TRAIN`, `VALIDATION` or `TEST` for each row, if a column says so.
     features : Table, optional
         The label holder's other columns, in the order of `ids`.
+    table : Table
+        The same, even if there is no such column.
     unlabelled : int
         How many rows were left out for lack of a label.
     notes : list of str
@@ -60,6 +66,7 @@ class Labels:
     values: NDArray[Any]
     split: NDArray[np.int8] | None
     features: Table | None
+    table: Table
     unlabelled: int
     notes: list[str]
 
@@ -78,7 +85,11 @@ def read_labels(source: object, options: LabelOptions, *, name: str = "the label
     name : str
         What messages call a source that is not a file.
     """
-    if isinstance(source, str | os.PathLike) or is_pandas(source, "DataFrame"):
+    if (
+        isinstance(source, str | os.PathLike)
+        or is_pandas(source, "DataFrame")
+        or is_dataset(source)
+    ):
         table = read_table(source, options, name=name)
         if table.array is not None:
             raise InputError(f"{table.name}: labels need named columns. Save them as CSV.")
@@ -87,7 +98,7 @@ def read_labels(source: object, options: LabelOptions, *, name: str = "the label
     else:
         table = _bare_labels(source, options, name)
         names, targets = Names(table.columns, name), list(table.columns)
-    rows = _labelled_rows(table, targets)
+    rows = _labelled_rows(table, targets, options)
     target, values = read_target(table, targets, rows, options)
     split, used = None, set(targets)
     if options.split_column is not None:
@@ -98,7 +109,7 @@ def read_labels(source: object, options: LabelOptions, *, name: str = "the label
     others = {name: column for name, column in table.columns.items() if name not in used}
     own = replace(table, columns=others, notes=[]).take(rows)
     ignored = {names.find(name) or "" for name, kind in options.columns.items() if kind == "ignore"}
-    notes = table.notes + class_notes(target, values) + leak_notes(own, target, values, ignored)
+    notes = table.notes + leak_notes(own, target, values, ignored)
     return Labels(
         name=table.name,
         ids=own.ids,
@@ -107,9 +118,32 @@ def read_labels(source: object, options: LabelOptions, *, name: str = "the label
         values=values,
         split=split,
         features=own if set(others) - ignored else None,
+        table=own,
         unlabelled=len(table) - len(rows),
         notes=notes,
     )
+
+
+def check_matched(
+    labels: Labels, held: Mapping[str, cells.Mask], is_training: cells.Mask | None = None
+) -> list[str]:
+    """Refuse a target that is constant on the rows that the parties hold, and return notes on it.
+
+    `held` says for each party which of the labelled rows it holds.
+    """
+    target, values = labels.target, labels.values
+    matched = np.logical_or.reduce(list(held.values()))
+    check_varies(target, values[matched], "rows that match a party's ids")
+    if is_training is not None:
+        check_varies(target, values[matched & is_training], "training rows that a party holds")
+    notes = class_notes(target, values[matched])
+    for party, rows in held.items():
+        if target.classes and len(present := np.unique(values[rows])) == 1:
+            notes.append(
+                f"'{party}' holds only rows of the class {quote(target.classes[present[0]])}, so "
+                "the model learns from its presence and not from its columns."
+            )
+    return notes
 
 
 def _check_kinds(names: Names, source: str, options: LabelOptions) -> None:
@@ -144,11 +178,11 @@ def _bare_labels(source: Any, options: LabelOptions, name: str) -> Table:
     return table
 
 
-def _labelled_rows(table: Table, targets: list[str]) -> Rows:
+def _labelled_rows(table: Table, targets: list[str], options: LabelOptions) -> Rows:
     """Return the rows that have every target, in the order of their ids."""
     labelled = np.ones(len(table), bool)
     for name in targets:
-        labelled &= is_labelled(table, name)
+        labelled &= is_labelled(table, name) & ~_is_placeholder(table, name, options)
         if not labelled.any():
             raise InputError(
                 f"{table.name}: no row has a label in '{name}'. Fill it, or name another target."
@@ -160,6 +194,16 @@ def _labelled_rows(table: Table, targets: list[str]) -> Rows:
         )
     order: Rows = pc.sort_indices(pa.array(table.ids, pa.large_string())).to_numpy().astype(np.intp)
     return order[labelled[order]]
+
+
+def _is_placeholder(table: Table, name: str, options: LabelOptions) -> cells.Mask:
+    declared = options.placeholders
+    if isinstance(declared, dict):
+        declared = {fold(column): codes for column, codes in declared.items()}.get(fold(name), ())
+    if not declared:
+        return np.zeros(len(table), bool)
+    parser = Parser("number", table.decimal)
+    return np.isin(parser.parse(table, name), read_codes(declared, parser, table.name))
 
 
 def _read_split(table: Table, name: str, rows: Rows) -> NDArray[np.int8]:

@@ -1,15 +1,25 @@
 """How to read one side's file. This module stays free of heavy imports."""
 
 import io
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from flwr_vfl.settings import Settings
 
 ColumnKind = Literal["number", "category", "boolean", "date", "ignore"]
 DateOrder = Literal["dmy", "mdy", "ymd"]
 DecimalMark = Literal[".", ","]
+
+
+def _as_codes(value: Any) -> Any:
+    if isinstance(value, dict):
+        return value
+    # Text, so that TOML's dates can be stored as JSON.
+    return tuple(map(str, value if isinstance(value, list | tuple) else [value]))
+
+
+Codes = Annotated[tuple[str, ...], BeforeValidator(_as_codes)]
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
 
@@ -25,6 +35,8 @@ class ReadOptions(Settings):
         Ignore leading zeros, letter case, padding and a trailing ``.0`` in ids.
     columns : dict
         The kind of any column that should not be inferred.
+    placeholders : tuple or dict
+        Numbers and dates that stand for no value: in every column, or by column.
     separator, encoding, decimal, date_order, sheet
         Overrides for a file that is ambiguous.
     max_categories : int
@@ -36,6 +48,7 @@ class ReadOptions(Settings):
     id: str | tuple[str, ...] = "id"
     normalize_ids: bool = False
     columns: dict[str, ColumnKind] = Field(default_factory=dict)
+    placeholders: Codes | dict[str, Codes] = ()
     separator: str | None = None
     encoding: str | None = None
     decimal: DecimalMark | None = None
@@ -101,6 +114,8 @@ class LabelOptions(ReadOptions):
         The kind of target, or ``"auto"`` to infer it.
     positive : str, optional
         A binary target's positive class. By default, the one that sorts last.
+    merge_labels : dict
+        For a label, the label of the class that it belongs to.
     split_column : str, optional
         A column that says ``train``, ``validation`` or ``test`` for each row.
     """
@@ -108,6 +123,7 @@ class LabelOptions(ReadOptions):
     target: str | tuple[str, ...]
     task: Literal["auto", "binary", "multiclass", "regression"] = "auto"
     positive: str | None = None
+    merge_labels: dict[str, str] = Field(default_factory=dict)
     split_column: str | None = None
 
     @property

@@ -1,5 +1,6 @@
 """Turning a table into the features a bottom model reads, fitted on the training rows alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -18,6 +19,8 @@ from flwr_vfl.data.encoders import ColumnEncoder, encoder_from_state
 from flwr_vfl.data.inference import decide
 from flwr_vfl.data.names import Names, fold, listing
 from flwr_vfl.data.options import ColumnKind, ReadOptions
+from flwr_vfl.data.parsing import Parser
+from flwr_vfl.data.placeholders import read_codes, spell
 from flwr_vfl.data.table import Table
 from flwr_vfl.errors import InputError
 
@@ -44,8 +47,10 @@ class Preprocessor:
     notes: list[str] = field(default_factory=list)
 
     @classmethod
-    def fit(cls, table: Table, rows: Rows, options: ReadOptions) -> Self:
+    def fit(cls, table: Table, rows: Rows, options: ReadOptions, *, format_1: bool = False) -> Self:
         """Choose and fit an encoder for each column, looking only at `rows`.
+
+        `format_1` repeats a fit that a checkpoint of that format relies on: without placeholders.
 
         Raises
         ------
@@ -62,11 +67,11 @@ class Preprocessor:
             )
         fitted = cls()
         if table.array is not None:
-            fitted._fit_array(table.array, rows)
+            fitted._fit_array(table.array, rows, _declared(table, options)["x"], table.name)
             return fitted
         kinds, training = _chosen_kinds(table, options), Conventions(table, rows)
-        for name in table.columns:
-            decision = decide(training, name, kinds.get(name), options)
+        for name, codes in _declared(table, options).items():
+            decision = decide(training, name, kinds.get(name), None if format_1 else codes, options)
             kind = "ignore" if decision.encoder is None else decision.encoder.kind
             fitted._description.append((name, kind, decision.remark))
             if decision.encoder is not None:
@@ -147,9 +152,18 @@ class Preprocessor:
             list(state["notes"]),
         )
 
-    def _fit_array(self, array: NDArray[Any], rows: Rows) -> None:
+    def _fit_array(
+        self, array: NDArray[Any], rows: Rows, declared: Sequence[str], name: str
+    ) -> None:
         if array.ndim == 2:
-            self._array = MatrixEncoder.fit(array, rows)
+            codes = read_codes(declared, Parser("number"), name)
+            matrix = self._array = MatrixEncoder.fit(array, rows, codes)
+            if found := [(i, code) for i, code in matrix.placeholders if code not in codes]:
+                self.notes.append(
+                    f"{len({i for i, _ in found}):,} column(s) repeat a value that is far from all "
+                    f"others, such as {spell([found[0][1]])} in x[{found[0][0]}]: read as missing, "
+                    "with a flag of its own. Declare such codes under 'placeholders'."
+                )
             self._description = [("x", "number", f"{array.shape[1]:,} columns")]
         else:
             self._array = ImageEncoder.fit(array, rows)
@@ -169,6 +183,18 @@ class Preprocessor:
                 + (hint if hint.endswith("?") else "Export the same columns as for training.")
             )
         return [spelling for spelling in found.values() if spelling is not None]
+
+
+def _declared(table: Table, options: ReadOptions) -> dict[str, Sequence[str]]:
+    """Return the placeholders that the options declare for each column."""
+    if not isinstance(options.placeholders, dict):
+        return dict.fromkeys(table.column_names, options.placeholders)
+    names, roles = Names(table.column_names, table.name), set(map(fold, options.verbatim_columns))
+    return dict.fromkeys(table.column_names, ()) | {
+        names.require(name, "column to match the 'placeholders' entry"): codes
+        for name, codes in options.placeholders.items()
+        if fold(name) not in roles
+    }
 
 
 def _chosen_kinds(table: Table, options: ReadOptions) -> dict[str, ColumnKind]:

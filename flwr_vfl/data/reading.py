@@ -5,6 +5,7 @@ import sys
 import zipfile
 import zlib
 from pathlib import Path
+from typing import Any
 from xml.etree.ElementTree import ParseError
 
 import pyarrow as pa
@@ -12,6 +13,7 @@ import pyarrow as pa
 from flwr_vfl.data.arrays import array_table, read_npz, split_pair
 from flwr_vfl.data.delimited import read_delimited
 from flwr_vfl.data.frames import read_frame, read_parquet
+from flwr_vfl.data.names import looks_like_id
 from flwr_vfl.data.options import ReadOptions
 from flwr_vfl.data.sheet import build_table
 from flwr_vfl.data.table import Table
@@ -34,7 +36,7 @@ def read_table(source: object, options: ReadOptions, *, name: str = "") -> Table
 
     Parameters
     ----------
-    source : path, DataFrame, (ids, array), array, tensor or Dataset
+    source : path, DataFrame, (ids, array), array, tensor, or a Dataset of torch or Hugging Face
         A file's format is told from its content. The ids of a bare array are its row numbers.
     options : ReadOptions
     name : str
@@ -49,6 +51,8 @@ def read_table(source: object, options: ReadOptions, *, name: str = "") -> Table
         return _read_file(Path(source).expanduser(), options, str(source))
     if is_pandas(source, "DataFrame"):
         return build_table(read_frame(source, options, name or "the DataFrame"), options)
+    if is_dataset(source):
+        return _read_dataset(source, options, name or "the Dataset")
     name = name or "the array"
     return array_table(*split_pair(source, name), options, name)
 
@@ -56,6 +60,21 @@ def read_table(source: object, options: ReadOptions, *, name: str = "") -> Table
 def is_pandas(source: object, kind: str) -> bool:
     """Tell whether `source` is a pandas `kind`, without importing pandas to find out."""
     return "pandas" in sys.modules and isinstance(source, getattr(sys.modules["pandas"], kind))
+
+
+def is_dataset(source: object) -> bool:
+    """Tell whether `source` is a table that converts itself, as a Hugging Face Dataset does."""
+    return hasattr(source, "to_pandas")
+
+
+def _read_dataset(source: Any, options: ReadOptions, name: str) -> Table:
+    frame = source.to_pandas()
+    # It has no index, and the vertical partitions of flwr-datasets share their order of rows.
+    numbered = options.id == "id" and not any(looks_like_id(str(c)) for c in frame.columns)
+    sheet = read_frame(frame.rename_axis("id") if numbered else frame, options, name)
+    if numbered:
+        sheet.notes.append("There is no id column, so the rows' numbers are the ids.")
+    return build_table(sheet, options)
 
 
 def _read_file(path: Path, options: ReadOptions, name: str) -> Table:

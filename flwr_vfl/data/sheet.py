@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from flwr_vfl.data import cells
 from flwr_vfl.data.cells import Column, Rows, Text
-from flwr_vfl.data.ids import join_key, normalize_id
+from flwr_vfl.data.ids import join_key, looks_rounded, normalize_id
+from flwr_vfl.data.layout import check_layout
 from flwr_vfl.data.limits import Limits
 from flwr_vfl.data.names import Names, fold, listing, looks_like_id, quote, tidy
 from flwr_vfl.data.options import ReadOptions
@@ -42,6 +43,7 @@ class Sheet:
     unit: str = "row"
     separator: str = ""
     padded: bool = False
+    guessed_encoding: bool = False
     notes: list[str] = field(default_factory=list)
 
 
@@ -53,6 +55,8 @@ def verbatim_flags(headers: Sequence[str], options: ReadOptions) -> list[bool]:
 
 def build_table(sheet: Sheet, options: ReadOptions) -> Table:
     """Take the ids out of `sheet`, and check them and the limits."""
+    if not {fold(name) for name in options.id_columns} & set(map(fold, sheet.headers)):
+        check_layout(sheet.name, sheet.headers, sheet.columns, sheet.separator)
     columns = _named_columns(sheet)
     key = _key_columns(sheet, columns, options)
     if not len(sheet.lines):
@@ -71,7 +75,7 @@ def build_table(sheet: Sheet, options: ReadOptions) -> Table:
     table = Table(sheet.name, ids, ids, sheet.lines, sheet.unit, notes=sheet.notes)
     table.columns = {name or "unnamed 1": column for name, column in columns.items()}
     table.separator, table.decimal = sheet.separator, options.decimal
-    table.date_order = options.date_order
+    table.date_order, table.guessed_encoding = options.date_order, sheet.guessed_encoding
     if options.normalize_ids:
         table.ids = np.array([normalize_id(text) for text in written], dtype=object)
     if len(set(table.ids)) < len(table):
@@ -111,7 +115,10 @@ def _key_columns(sheet: Sheet, columns: dict[str, Column], options: ReadOptions)
             sheet.notes.append(f"There is no column '{wanted}': the unnamed first one is the id.")
         if found is None or found in key:
             likely = [name for name in columns if looks_like_id(name)]
-            hint = f"Did you mean {quote(likely[0])}?" if likely else names.hint(wanted)
+            choices = " or ".join(map(quote, likely[:5]))
+            hint = f"Did you mean {choices}?" if likely else names.hint(wanted)
+            if sheet.guessed_encoding and not wanted.isascii():
+                hint += " The file is not UTF-8: name its encoding with the option 'encoding'."
             unnamed = ' For the unnamed first column, set id = "".' if "" in columns else ""
             raise InputError(
                 f"{sheet.name}: there is no id column '{wanted}'. {hint} "
@@ -137,8 +144,8 @@ def _is_index(column: Column) -> bool:
 def _id_cells(sheet: Sheet, column: Column) -> list[str]:
     if isinstance(column, np.ndarray) and (np.abs(column) >= cells.LARGEST_EXACT).any():
         raise InputError(
-            f"{sheet.name}: the ids are floating-point numbers too long to have kept their last "
-            "digits. Export the id column again as text."
+            f"{sheet.name}: the ids are floating-point numbers, so their last digits were rounded "
+            "off. Export the id column again as text."
         )
     text: Text = cells.as_text(column)
     trimmed = pc.utf8_trim_whitespace(text)
@@ -166,9 +173,15 @@ def _duplicates(table: Table) -> InputError:
             "normalised. Make them differ, or switch off normalize_ids."
         )
     more = f", and {len(repeated) - 1:,} more ids repeat" if len(repeated) > 1 else ""
-    if re.fullmatch(r"\d[.,]\d+E\+\d+", first):
-        more += ". A spreadsheet seems to have rounded the ids: export them again as text"
-    return InputError(
-        f"{table.name}: duplicate id {quote(first)} on {where}{more}. Keep one row per id, or "
-        "name all the columns that together identify a row."
-    )
+    unique = [
+        name
+        for name, column in table.columns.items()
+        if looks_like_id(name) and len(cells.distinct(column)[0]) == len(table)
+    ]
+    if looks_rounded(first):
+        fix = "A program seems to have rounded the ids as numbers: export them again as text."
+    elif unique:
+        fix = f"If {listing(unique)} identifies a row, name it with the option 'id' (--id)."
+    else:
+        fix = "Keep one row per id, or name all the columns that together identify a row."
+    return InputError(f"{table.name}: duplicate id {quote(first)} on {where}{more}. {fix}")

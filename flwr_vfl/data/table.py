@@ -37,6 +37,8 @@ class Table:
         The separator of a text file, which hints at its decimal mark. Empty for other sources.
     decimal, date_order : str, optional
         As the options named them, if they did.
+    guessed_encoding : bool
+        Whether a text file is not Unicode, and the options named no encoding.
     notes : list of str
         What the owner should know about how the source was read.
     """
@@ -51,6 +53,7 @@ class Table:
     separator: str = ""
     decimal: DecimalMark | None = None
     date_order: DateOrder | None = None
+    guessed_encoding: bool = False
     notes: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:

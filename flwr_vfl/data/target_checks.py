@@ -1,22 +1,79 @@
-"""Warnings about a target: rare classes, imbalance, and own columns that give it away."""
+"""Checks of a target: doubtful readings, rare classes, and own columns that give it away."""
 
+import json
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from flwr_vfl.data import cells
 from flwr_vfl.data.cells import Column, Floats, Rows
+from flwr_vfl.data.codes import are_codes, names_a_quantity
 from flwr_vfl.data.names import listing, quote
 from flwr_vfl.data.numbers import read_numbers
+from flwr_vfl.data.placeholders import find_placeholders, spell
 from flwr_vfl.data.table import Table
-from flwr_vfl.data.targets import Target
+from flwr_vfl.data.target import Target
+from flwr_vfl.errors import InputError
 
 _RARE = 10
 _DOMINANT = 0.95
 # A column gives the target away if it alone removes this share of a blind guess's error.
 _TELLING = 0.98
 _SAMPLE = 20_000
+# A sign at the end belongs to the label, as in the grade "B-".
+_PUNCTUATION = re.compile(r"[\s_.,;:!?'\"()/]|-(?=.)")
+
+
+def reading_notes(target: Target, values: NDArray[Any], *, is_inferred: bool) -> Iterator[str]:
+    """Yield a note on each way in which the target may have been read otherwise than meant."""
+    name = target.columns[0]
+    if target.kind == "regression":
+        if is_inferred and are_codes(name, values[:, 0]):
+            yield (
+                f"The target '{name}' is read as a quantity. If its values are codes of classes, "
+                'set task = "multiclass".'
+            )
+        for column, series in zip(target.columns, values.T, strict=True):
+            if codes := [code for code in find_placeholders(series) if code]:
+                yield (
+                    f"The target '{column}' repeats {spell(codes)}, far from its other values. If "
+                    "that stands for no value, list it under 'placeholders'."
+                )
+        return
+    if read_numbers(pa.array(target.classes)).valid.all():
+        counts = np.bincount(values)
+        # Numbered classes tend to be equally common. Counts and grades thin out at their ends.
+        is_graded = names_a_quantity(name) or 2 * counts.min() < counts.max()
+        if is_inferred and target.kind == "multiclass" and is_graded:
+            yield (
+                f"The target '{name}' is read as {len(counts)} classes without an order. If it is "
+                'a count or a grade, set task = "regression".'
+            )
+        return
+    alike: dict[str, list[str]] = {}
+    for label in target.classes:
+        if any(character.isalpha() for character in label):
+            alike.setdefault(_PUNCTUATION.sub("", label.casefold()), []).append(label)
+    for first, *rest in [labels for labels in alike.values() if len(labels) > 1][:5]:
+        merges = ", ".join(f"{json.dumps(label)} = {json.dumps(first)}" for label in rest)
+        yield (
+            f"The labels {listing([first, *rest])} differ only in punctuation, and are read as "
+            f"different classes. If they are one, set merge_labels = {{ {merges} }}."
+        )
+
+
+def check_varies(target: Target, values: NDArray[Any], rows: str) -> None:
+    """Refuse `values` that are all the same. `rows` says which rows they are of."""
+    if len(values) and (values == values[0]).all():
+        same = f"one class, {quote(target.classes[values[0]])}" if target.classes else "one value"
+        raise InputError(
+            f"The target '{target.columns[0]}' has only {same}, in the {len(values):,} {rows}, so "
+            "there is nothing to learn. Add other rows, and check that ids are written alike."
+        )
 
 
 def class_notes(target: Target, values: NDArray[Any]) -> list[str]:
@@ -27,8 +84,8 @@ def class_notes(target: Target, values: NDArray[Any]) -> list[str]:
     notes = []
     if rare := [name for name, count in zip(target.classes, counts, strict=True) if count < _RARE]:
         notes.append(
-            f"Rare classes, with fewer than {_RARE} rows each: {listing(rare)}. They will hardly "
-            "be learnt or scored. Check their spelling, or merge them."
+            f"Rare classes, with fewer than {_RARE} usable rows each: {listing(rare)}. They will "
+            "hardly be learnt or scored. Check their spelling, or merge them."
         )
     if counts.max() >= _DOMINANT * len(values):
         notes.append(

@@ -1,8 +1,7 @@
-"""What is to be predicted: the task, the classes and each labelled row's value."""
+"""Reading the target: the task, the classes and each labelled row's value."""
 
 from collections import Counter
-from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,36 +15,12 @@ from flwr_vfl.data.numbers import read_numbers
 from flwr_vfl.data.options import LabelOptions
 from flwr_vfl.data.parsing import Parser
 from flwr_vfl.data.table import Table
+from flwr_vfl.data.target import Target
+from flwr_vfl.data.target_checks import reading_notes
 from flwr_vfl.errors import InputError
 
 # Whole numbers with at most this many values are taken for classes.
 _FEW_VALUES = 20
-
-
-@dataclass(frozen=True)
-class Target:
-    """The thing to predict.
-
-    Attributes
-    ----------
-    columns : tuple of str
-        The target's columns. Only a regression has several.
-    classes : tuple of str
-        The classes in the user's spelling. A binary target's positive class is the second.
-    """
-
-    kind: Literal["binary", "multiclass", "regression"]
-    columns: tuple[str, ...]
-    classes: tuple[str, ...] = ()
-
-    def state(self) -> dict[str, Any]:
-        """Return the target as JSON values."""
-        return {"kind": self.kind, "columns": list(self.columns), "classes": list(self.classes)}
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        """Undo `state`."""
-        return cls(state["kind"], tuple(state["columns"]), tuple(state["classes"]))
 
 
 def is_labelled(table: Table, name: str) -> Mask:
@@ -77,6 +52,10 @@ def read_target(
         target = Target("regression", tuple(names))
     else:
         target, values = _classes(table, names[0], rows, options)
+    if options.merge_labels and target.kind == "regression":
+        raise InputError(f"{table.name}: 'merge_labels' needs a target with classes. Remove it.")
+    for note in reading_notes(target, values, is_inferred=task == "auto"):
+        table.note(note)
     if options.positive is not None and target.kind != "binary":
         raise InputError(
             f"{table.name}: 'positive' needs a target with two classes, and '{names[0]}' is a "
@@ -136,6 +115,7 @@ def _classes(
     table: Table, name: str, rows: Rows, options: LabelOptions
 ) -> tuple[Target, NDArray[np.int64]]:
     text, codes = cells.distinct(cells.take(table.columns[name], rows))
+    text = _merged(text, table, name, options.merge_labels)
     keys = _class_keys(text)
     spellings: dict[str, Counter[str]] = {}
     for key, word, count in zip(keys, text.to_pylist(), np.bincount(codes), strict=True):
@@ -155,6 +135,16 @@ def _classes(
     index = {key: position for position, key in enumerate(order)}
     target = Target("binary" if binary else "multiclass", (name,), tuple(shown[k] for k in order))
     return target, np.array([index[key] for key in keys], np.int64)[codes]
+
+
+def _merged(text: cells.Text, table: Table, name: str, merges: dict[str, str]) -> cells.Text:
+    words = [word.strip() for word in text.to_pylist()]
+    for label in merges.keys() - set(words):
+        raise InputError(
+            f"{table.name}: 'merge_labels' names {quote(label)}, which does not occur in '{name}'. "
+            f"Choose from {listing(sorted(words))}."
+        )
+    return pa.array([merges.get(word, word) for word in words], text.type)
 
 
 def _class_keys(text: cells.Text) -> list[str]:

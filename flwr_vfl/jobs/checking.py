@@ -10,12 +10,13 @@ import pandas as pd
 
 from flwr_vfl.clients.config import load_party
 from flwr_vfl.clients.settings import PartySettings
-from flwr_vfl.data.ids import explain_mismatch
-from flwr_vfl.data.labels import Labels, read_labels
+from flwr_vfl.data.labels import Labels, check_matched, read_labels
+from flwr_vfl.data.mismatches import explain_mismatch
 from flwr_vfl.data.options import ReadOptions
 from flwr_vfl.data.preprocessing import NoFeaturesError, Preprocessor
 from flwr_vfl.data.reading import read_table
 from flwr_vfl.data.table import Table
+from flwr_vfl.data.target_checks import class_notes
 from flwr_vfl.errors import InputError
 from flwr_vfl.jobs.job import Job, leak_note
 from flwr_vfl.jobs.label_holder import LabelHolderFile, prediction_keys
@@ -73,18 +74,22 @@ def check_deployed(path: Path) -> Iterator[Finding]:
 def check_job(job: Job) -> Iterator[Finding]:
     """Yield what the label holder and each party would read, and how their ids match."""
     labels = read_labels(job.labels, job)
-    yield _describe_labels(labels, job)
+    yield (own := _describe_labels(labels, job))
+    held = {}
     for name in job.names:
         try:
-            yield _describe_party(name, job, labels)
+            table = read_party(job, name)
+            yield _describe_party(name, table, job, labels)
         except InputError as error:
             raise InputError(about_party(name, str(error))) from None
+        held[name] = pd.Index(labels.ids).isin(table.ids)
+    if notes := [note for note in check_matched(labels, held) if note not in own.notes]:
+        yield Finding("The rows that match", [], notes)
 
 
-def _describe_party(name: str, job: Job, labels: Labels) -> Finding:
-    table = read_party(job, name)
+def _describe_party(name: str, table: Table, job: Job, labels: Labels) -> Finding:
     matched = np.flatnonzero(pd.Index(table.ids).isin(labels.ids))
-    why = explain_mismatch(labels.ids, table.ids)
+    why = explain_mismatch(labels.table, table)
     if not len(matched):
         advice = why or "Check that both use the same id column."
         raise InputError(f"{table.name} has no id in common with {labels.name}. {advice}")
@@ -122,11 +127,12 @@ def _describe_labels(labels: Labels, options: ReadOptions) -> Finding:
         note = ", ".join(listed[:_CLASSES_SHOWN] + ["..."] * (len(listed) > _CLASSES_SHOWN))
         note += f"; positive: {target.classes[1]}" if target.kind == "binary" else ""
         columns = [(*columns[0][:2], note)]
-    finding = Finding(f"{labels.name}: {len(labels.ids):,} labelled rows", columns, labels.notes)
+    notes = labels.notes + class_notes(target, labels.values)
+    finding = Finding(f"{labels.name}: {len(labels.ids):,} labelled rows", columns, notes)
     if labels.features is not None:
         try:
             own = _describe(labels.features, options)
         except NoFeaturesError:
             own = Finding("", [], ["None of its other columns is a usable feature."])
-        finding.columns, finding.notes = columns + own.columns, labels.notes + own.notes
+        finding.columns, finding.notes = columns + own.columns, notes + own.notes
     return finding

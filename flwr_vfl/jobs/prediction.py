@@ -12,7 +12,7 @@ from flwr_vfl.clients.model import Record
 from flwr_vfl.clients.node import PartyNode
 from flwr_vfl.clients.settings import Party, beyond_preset
 from flwr_vfl.clients.store import Store
-from flwr_vfl.data.ids import explain_mismatch
+from flwr_vfl.data.mismatches import explain_mismatch
 from flwr_vfl.data.reading import read_table
 from flwr_vfl.data.table import Table
 from flwr_vfl.errors import InputError
@@ -129,8 +129,8 @@ def _table_of(node: PartyNode, dataset: str) -> Table:
 
 
 def _warn_of_near_misses(rows: Table, node: PartyNode, dataset: str) -> None:
-    held = _table_of(node, dataset).ids
-    lacking = rows.ids[~pd.Index(rows.ids).isin(held)]
+    held = _table_of(node, dataset)
+    lacking = rows.take(np.flatnonzero(~pd.Index(rows.ids).isin(held.ids)))
     if why := explain_mismatch(lacking, held, "the rows to score"):
         logger.warning("%s: %s", node.name, why)
 

@@ -10,8 +10,8 @@ from flwr.serverapp import Grid
 
 from flwr_vfl import storage
 from flwr_vfl.clients.model import Record
-from flwr_vfl.data.ids import explain_mismatch
 from flwr_vfl.data.labels import read_labels
+from flwr_vfl.data.mismatches import explain_mismatch
 from flwr_vfl.errors import InputError, PartyError
 from flwr_vfl.jobs.job import Job, describe, leak_note, strategy_of
 from flwr_vfl.jobs.simulation import (
@@ -128,7 +128,7 @@ def _check_parties_unchanged(job: Job, model: str) -> None:
 def _explain(job: Job, name: str) -> tuple[str, str | None]:
     """Return the name of a party's file, and why its ids nearly match, if they do."""
     table = read_party(job, name)
-    return table.name, explain_mismatch(read_labels(job.labels, job).ids, table.ids)
+    return table.name, explain_mismatch(read_labels(job.labels, job).table, table)
 
 
 def _no_match(job: Job, error: PartyError) -> PartyError:

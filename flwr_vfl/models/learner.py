@@ -65,9 +65,9 @@ class Learner:
 
         A gradient that is too wide to whiten cheaply is only scaled.
 
-        In the first round some rows are held out. If they show that the bottom memorises, the
-        steps are undone, and it follows only the part of the gradient that a ridge regression
-        explains. It then repeats that test each round, and keeps free steps that beat the ridge.
+        The first round tries the steps with some rows held out. If those show that the bottom
+        memorises, it follows only the part of the gradient that a ridge regression explains. It
+        then repeats the trial each round, and takes free steps when they beat the ridge.
 
         Parameters
         ----------
@@ -97,22 +97,22 @@ class Learner:
             _whitened(plain) if plain.shape[1] <= _WIDEST_WHITENED else plain
         )
 
-        def fit(rows: Tensor, moves: Tensor) -> None:
+        def fit(rows: Tensor, moves: Tensor, order: torch.Generator) -> None:
             self._regress(inputs, embeddings + moves, rows, order, version, rate, spread)
 
-        every_row = torch.arange(len(inputs))
-        if len(inputs) < _FEWEST_TO_HOLD_OUT or (version and not self.regularised):
-            fit(every_row, moves)
-            return
-        before = self.state()
-        shuffled = torch.randperm(len(inputs), generator=order)
-        count = min(_MOST_HELD_OUT, len(inputs) // 5)
-        held_out, trained = shuffled[:count], shuffled[count:]
-        fit(trained, moves)
-        if self._overfits(inputs, embeddings, moves, trained, held_out):
+        if len(inputs) >= _FEWEST_TO_HOLD_OUT and (self.regularised or not version):
+            before, trial = self.state(), derive_generator(self.key, "held out", version)
+            count = min(_MOST_HELD_OUT, len(inputs) // 5)
+            held_out, trained = torch.randperm(len(inputs), generator=trial).tensor_split([count])
+            fit(trained, moves, trial)
+            overfits = self._overfits(inputs, embeddings, moves, trained, held_out)
+            if not overfits and count == _MOST_HELD_OUT:
+                return  # So few rows were held out that they are not worth a second fit.
             self.load_state(before)
-            self.regularised = True
-            fit(every_row, _linear_part(inputs, -spread * _bounded(plain), spread))
+            if overfits:
+                self.regularised = True
+                moves = _linear_part(inputs, -spread * _bounded(plain), spread)
+        fit(torch.arange(len(inputs)), moves, order)
 
     def state(self) -> dict[str, Tensor]:
         """Return a copy of all that the next step depends on."""
@@ -185,7 +185,7 @@ class Learner:
         standard_errors = excess.mean() / excess.std() * len(excess) ** 0.5
         if self.regularised or memorised > _MEMORISED_SHARE:
             return bool(standard_errors > -2)
-        return bool(standard_errors > 3)
+        return bool(learnt < 0 and standard_errors > 3)
 
 
 def _bounded(steps: Tensor) -> Tensor:

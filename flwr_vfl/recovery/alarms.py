@@ -32,17 +32,16 @@ class Alarms(nn.Module):
         self._levels = sorted(levels | {len(suspect) - 1} if lone_level else levels)
         self.register_buffer("thresholds", torch.full((len(self._levels), len(suspect)), torch.inf))
 
-    def for_rows(self, mask: Tensor, shown: Tensor | None = None) -> Tensor:
-        """Return the thresholds ``[n, M]`` of rows whose present blocks are `mask`.
-
-        `shown` are the blocks that each block is predicted from, if those are fewer.
-        """
-        shown = mask if shown is None else shown
-        others_absent = (~shown).sum(1, keepdim=True) - (~shown).long()
-        bounds = torch.tensor(self._levels[:-1], dtype=torch.long, device=mask.device)
-        thresholds = self.thresholds.gather(0, torch.bucketize(others_absent, bounds))
+    def for_rows(self, mask: Tensor) -> Tensor:
+        """Return the thresholds ``[n, M]`` of rows whose present blocks are `mask`."""
         incomplete = ~mask.all(1, keepdim=True) & (len(self._levels) > 1)
-        return thresholds * torch.where(incomplete, _ABSENCE_MARGIN, 1)
+        return self.given(mask) * torch.where(incomplete, _ABSENCE_MARGIN, 1)
+
+    def given(self, shown: Tensor) -> Tensor:
+        """Return the thresholds ``[n, M]`` for each block if predicted from the others `shown`."""
+        others_absent = (~shown).sum(1, keepdim=True) - (~shown).long()
+        bounds = torch.tensor(self._levels[:-1], dtype=torch.long, device=shown.device)
+        return self.thresholds.gather(0, torch.bucketize(others_absent, bounds))
 
     def calibrate(
         self,

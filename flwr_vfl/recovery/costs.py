@@ -55,4 +55,5 @@ def required_strata(strata: Tensor, is_multiclass: bool) -> Tensor:
     """Return the strata of all labelled rows. Among many classes, a few stray labels are none."""
     values, counts = strata.unique(return_counts=True)
     learnable = counts >= _FEWEST_HELD_OUT
-    return values[learnable] if is_multiclass and learnable.sum() > 1 else values
+    required: Tensor = values[learnable] if is_multiclass and learnable.sum() > 1 else values
+    return required

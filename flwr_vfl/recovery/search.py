@@ -128,7 +128,7 @@ class SearchPurifier(nn.Module):
     ) -> Tensor:
         """Return the `evidence` ``[n, M]`` that the parties other than `liars` ``[M]`` give."""
         shown = mask & ~liars.to(mask.device)
-        return self._misfits(bounded, exact, shown) * mask / self.alarms.for_rows(mask, shown)
+        return self._misfits(bounded, exact, shown) * mask / self.alarms.given(shown)
 
     def corroborated_evidence(self, bounded: Tensor, exact: Tensor, mask: Tensor) -> Tensor:
         """Return ``[n, M]``: the evidence that remains whichever parties are the liars.

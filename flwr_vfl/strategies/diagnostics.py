@@ -22,7 +22,7 @@ _TAILS = ("the lowest 2% of the target", "the middle of the target", "the highes
 
 
 def describe_checks(party: str, context: HookContext) -> dict[str, Any]:
-    """Return whether the others can check `party`, and a sentence on it, from the fit's findings."""
+    """Return whether the others can check `party`, and a sentence on it, after the fit."""
     if party in context.trusted:
         return {"checkable": False, "check": "It is trusted, so nothing checks it."}
     if "not_checked" not in context.findings:
@@ -70,7 +70,7 @@ def warnings_about(
 def _compare(
     task: Task, first: Tensor, second: Tensor, targets: Tensor
 ) -> tuple[str, float, float, float]:
-    """Return the headline metric, its value for both scores, and the difference's standard error."""
+    """Return the headline metric, its value for both scores, and their gap's standard error."""
     rows = torch.arange(len(targets))[:: 1 + len(targets) // _MOST_ROWS]
 
     def both(rows: Tensor) -> list[dict[str, float]]:

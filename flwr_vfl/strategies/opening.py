@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from flwr_vfl.data.labels import check_matched
 from flwr_vfl.data.splitting import TRAIN
 from flwr_vfl.errors import PartyError
 from flwr_vfl.protocol.matching import prove_ids
@@ -79,4 +80,6 @@ def _match(session: Session, federation: Federation) -> dict[str, tuple[Tensor, 
         session.facts["rows"][party] = {"matched": matched, "dropped": max(0, total - matched)}
         order = rows.in_order([party])
         proofs[party] = handles[order], prove_ids(session.model, rows.ids[order.numpy()].tolist())
+    held = {party: flags.numpy() for party, flags in rows.held.items()}
+    session.facts["notes"] += check_matched(rows.labels, held, rows.split.numpy() == TRAIN)
     return proofs

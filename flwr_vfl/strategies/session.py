@@ -3,6 +3,7 @@
 import json
 import secrets
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from flwr_vfl.randomness import derive_key, derive_seed, seeded
 from flwr_vfl.strategies.model import build_head
 from flwr_vfl.strategies.own_features import OwnFeatures
 from flwr_vfl.strategies.schedules import SCHEDULES
-from flwr_vfl.strategies.settings import CONNECTION, OWN_FEATURES
+from flwr_vfl.strategies.settings import CONNECTION, OWN_FEATURES, StrategySettings
 from flwr_vfl.strategies.teams import Classroom, Team
 
 
@@ -37,7 +38,6 @@ class Session:
         self.checkpoint = folder / "checkpoint.safetensors"
         job = {k: v for k, v in room.settings.stored().items() if k not in CONNECTION}
         self._job = json.loads(json.dumps(job | {"parties": parties, "rounds": room.rounds}))
-        self.digest = derive_key(room.secret, json.dumps(self._job, sort_keys=True)).hex()
         self.model = secrets.token_hex(16)
         self.attempt = self._number = 0
         self.teams: list[Team] = []
@@ -47,6 +47,11 @@ class Session:
         self.notes: list[str] = []
         self.head: nn.Module = nn.Identity()
         self._labels_digest = room.rows.digest()
+
+    @cached_property
+    def digest(self) -> str:
+        """A keyed digest of the job's settings, which every party records."""
+        return derive_key(self.room.secret, json.dumps(self._job, sort_keys=True)).hex()
 
     @property
     def parties(self) -> list[str]:
@@ -161,7 +166,10 @@ class Session:
     def resume(self) -> None:
         """Go on from the checkpoint, as a new attempt that outranks any message still about."""
         fields, tensors = storage.load(self.checkpoint, "checkpoint")
-        changed = [key for key, value in self._job.items() if fields["job"].get(key) != value]
+        # A checkpoint lacks the settings that came after it, and was trained with their defaults.
+        then = StrategySettings(target=self.room.settings.target).stored() | fields["job"]
+        changed = [key for key, value in self._job.items() if then[key] != value]
+        self._job = fields["job"]
         if changed or fields["labels"] != self._labels_digest:
             what = f"other settings ({', '.join(changed)})" if changed else "other labels"
             raise InputError(
@@ -204,7 +212,8 @@ class Session:
             return
         try:
             train = (rows.split == TRAIN).nonzero()[:, 0].numpy()
-            preprocessor = Preprocessor.fit(table, train, room.settings)
+            format_1 = "placeholders" not in self._job
+            preprocessor = Preprocessor.fit(table, train, room.settings, format_1=format_1)
         except NoFeaturesError:
             self.notes.append(f"{table.name}: none of its other columns is a usable feature.")
             return

@@ -1,6 +1,5 @@
 import pytest
 
-from flwr_vfl.data.ids import explain_mismatch
 from flwr_vfl.errors import InputError
 
 
@@ -9,6 +8,14 @@ from flwr_vfl.errors import InputError
     [
         ("id,v\n1,5\n1,6\n2,7\n", "duplicate id '1' on lines 2 and 3"),
         ("id,v\n1.2E+19,5\n1.2E+19,6\n", "rounded the ids"),
+        ("id,v\n9.9e+17,5\n9.9e+17,6\n", "rounded the ids"),
+        ("id,v\n990000199001010000,5\n990000199001010000,6\n", "rounded the ids"),
+        ("id,loan_id,v\n1,a,5\n1,b,6\n", "If 'loan_id' identifies a row"),
+        ("branch_id,customer_id\n1,5\n", "'branch_id' or 'customer_id'"),
+        ("7,0,0,1.5\n8,0,0,2.5\n", "no header: its first row is '7', '0'"),
+        ("a7,Oslo,yes\na8,Oslo,no\na9,Rome,yes\n", "no header"),
+        ("id\x01v\n1\x015\n2\x016\n", r'Set separator = "\\u0001"'),
+        ("id::v\n1::5\n2::6\n", "separator '::'"),
         ("id,v\n1,5\n ,6\n", "id is empty on line 3"),
         ("customer_id,v\n1,5\n", "no id column 'id'. Did you mean 'customer_id'"),
         ("age;city\n1;x\n", "no id column 'id'. The columns are 'age', 'city'"),
@@ -48,28 +55,3 @@ def test_ids_are_normalised_only_on_request(read):
 def test_normalising_never_merges_two_rows(read):
     with pytest.raises(InputError, match=r"'07', '7' on lines 2 and 3.*normalize_ids"):
         read("id,v\n07,1\n7,2\n", normalize_ids=True)
-
-
-@pytest.mark.parametrize(
-    ("party", "cause"),
-    [
-        (["7", "8"], "leading zeros,"),
-        (["07 ", "08 "], "padding,"),
-        (["07.0", "08.0"], "a trailing '.0',"),
-        (["A1"], "letter case,"),
-        (["7.0", "08"], "a trailing '.0' and leading zeros,"),
-    ],
-)
-def test_a_mismatch_of_spelling_is_explained(party, cause):
-    message = explain_mismatch(["07", "08", "a1"], party)
-    assert f"but for {cause}" in message
-    assert "normalize_ids = true" in message
-    assert "--normalize-ids" in message
-
-
-def test_a_partial_match_is_explained_only_if_many_more_would_match():
-    labels = [f"{number:04}" for number in range(2000)]
-    assert "1,000 more ids" in explain_mismatch(labels, map(str, range(2000)))
-    assert explain_mismatch(labels, ["0", *labels[1:]]) is None
-    assert explain_mismatch(labels, labels) is None
-    assert explain_mismatch(["1", "2"], ["3", "4"]) is None

@@ -7,6 +7,7 @@ import pytest
 from flwr_vfl.data.labels import Target, read_labels
 from flwr_vfl.data.options import LabelOptions
 from flwr_vfl.data.splitting import TEST, TRAIN, VALIDATION
+from flwr_vfl.data.target_checks import class_notes
 from flwr_vfl.errors import InputError
 
 
@@ -94,10 +95,11 @@ def test_a_split_column_is_no_feature(labels):
 
 
 def test_rare_classes_and_imbalance_are_noted(labels):
-    rare, imbalance = labels(["a"] * 200 + ["b"] * 2).notes
+    skewed, even = labels(["a"] * 200 + ["b"] * 2), labels(["a", "b"] * 20)
+    rare, imbalance = class_notes(skewed.target, skewed.values)
     assert "'b'" in rare
     assert "99.0% of the rows are 'a'" in imbalance
-    assert labels(["a", "b"] * 20).notes == []
+    assert class_notes(even.target, even.values) == []
 
 
 @pytest.mark.parametrize("kind", ["balanced", "imbalanced", "regression"])
@@ -140,3 +142,29 @@ def test_labels_in_memory():
 
 def test_a_party_column_named_like_the_target_is_an_ordinary_feature(read, fit):
     assert fit(read("id,y\na,1.5\nb,2.5\n")).feature_names == ["y"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "setting"),
+    [
+        ([0] * 60 + [1] * 25 + [2] * 10 + [3] * 5, 'task = "regression"'),
+        ([1013 + 37 * code**2 for code in range(25)] * 10, 'task = "multiclass"'),
+        (["non-fraud", "non fraud", "fraud"] * 20, '{ "non-fraud" = "non fraud" }'),
+        ([*np.linspace(1, 9, 50), *[-9999] * 9], "'placeholders'"),
+        (list(range(10)) * 10, None),
+        (["A", "A-", "A+", "C", "C#"] * 20, None),
+    ],
+)
+def test_a_doubtful_reading_of_the_target_names_the_setting_that_changes_it(labels, cells, setting):
+    notes = labels(cells).notes
+    assert [setting in note for note in notes] == [True] * bool(setting)
+
+
+def test_those_settings_change_the_reading(labels):
+    merges = {"non-fraud": "non fraud"}
+    merged = labels(["non-fraud", "non fraud", "fraud"] * 20, merge_labels=merges)
+    assert (merged.target.classes, merged.values.sum()) == (("fraud", "non fraud"), 40)
+    assert labels([*np.linspace(1, 9, 50), *[-9999] * 9], placeholders=[-9999]).unlabelled == 9
+    assert labels([0] * 60 + [1] * 25 + [2] * 10, task="multiclass").notes == []
+    with pytest.raises(InputError, match="'merge_labels' names 'non-fraud'"):
+        labels(["a", "b"], merge_labels=merges)

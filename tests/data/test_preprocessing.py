@@ -175,3 +175,20 @@ def test_images_are_channels_first_and_can_be_restored(fit):
         assert features.mean(axis=(0, 2, 3)) == pytest.approx(0, abs=1e-5)
         assert features.std(axis=(0, 2, 3)) == pytest.approx(1, abs=1e-5)
         np.testing.assert_allclose(fitted.restore_image(features), expected / 255, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "noted"),
+    [
+        ("postcode", np.arange(10_000, 10_040), True),
+        ("merchant", [5411, 5812, 4111, 7011, 5999, 742], True),
+        ("age", np.arange(18, 60), False),
+        ("year", np.arange(1990, 2024), False),
+        ("limit", [10_000, 20_000, 50_000, 500_000], False),
+    ],
+)
+def test_digit_codes_get_a_note_with_the_setting(fit, name, values, noted):
+    cells = np.random.default_rng(0).choice(values, 400)
+    table = read_table(pd.DataFrame({"id": range(400), name: cells}), ReadOptions())
+    assert any(f'"{name}" = "category"' in note for note in fit(table).notes) == noted
+    assert fit(table, columns={name: "number"}).notes == []

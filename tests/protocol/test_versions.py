@@ -76,10 +76,12 @@ LAYOUT = {
 }
 # The tensors of the default defence, by hook, without the numbers of parties and layers.
 DEFENCE = {
-    "1": "layout/outputs layout/suspect layout/widths own.autoencoder.decoder "
+    "1": "layout/format layout/outputs layout/suspect layout/widths own.autoencoder.decoder "
+    "own.limits.checkable own.limits.gains own.limits.envelope.centre "
+    "own.limits.envelope.whitening "
     "own.autoencoder.encoder own.alarms.thresholds own.whitening scaler.centre scaler.radius "
     "scaler.spread",
-    "2": "layout/outputs layout/suspect layout/widths own.enforced own.heads own.slack "
+    "2": "layout/format layout/outputs layout/suspect layout/widths own.enforced own.heads own.slack "
     "scaler.centre scaler.radius scaler.spread",
 }
 
@@ -133,8 +135,8 @@ def test_the_files_of_a_default_training(tmp_path, quick):
                 fields, tensors = json.loads(path.read_text()), []
             else:
                 continue
-            assert fields.pop("format_version") == storage.FORMAT_VERSION == 1
-            groups = " ".join(sorted({key.partition("/")[0] for key in tensors}))
+            assert fields.pop("format_version") == storage.FORMAT_VERSION == 2
+            groups = " ".join(sorted({key.partition("/")[0] for key in tensors} - {"regularised"}))
             kind = fields.pop("kind")
             if not name.endswith("version-N.safetensors") or fields["epoch"]:
                 layout[re.sub("^parties/.", "party", name)] = (kind, " ".join(fields), groups)

@@ -104,17 +104,18 @@ def test_the_search_fills_in_a_missing_block_and_blames_nobody_for_it(search):
     assert not absent.suspects[:, 0].any()
 
 
-@pytest.mark.parametrize("absent", ["a", "ad"])
-def test_absences_raise_no_false_alarms_and_hide_no_liar(search, absent):
+# Of two that are left, nothing can say which one lies, so only a crude lie is caught.
+@pytest.mark.parametrize(("absent", "lie"), [("a", 3), ("ad", 30)])
+def test_absences_raise_no_false_alarms_and_hide_no_liar(search, absent, lie):
     blocks, _ = views(400, seed=1)
     mask = torch.tensor([party not in absent for party in blocks]).repeat(400, 1)
     blocks |= {party: 0 * blocks[party] for party in absent}
     honest, attacked = (context("predict", blocks, mask=mask) for _ in range(2))
     search.before_head(blocks, honest)
-    search.before_head(blocks | {"b": blocks["b"] + 3 * torch.eye(6)[0]}, attacked)
+    search.before_head(blocks | {"b": blocks["b"] + lie * torch.eye(6)[0]}, attacked)
     assert honest.suspects.any(1).float().mean() < 0.1
-    # Of two that are left, nothing can say which one lies.
-    assert attacked.suspects[:, [1] if absent == "a" else [1, 2]].any(1).float().mean() > 0.9
+    assert attacked.suspects[:, 1].float().mean() > 0.9
+    assert attacked.suspects[:, 2].float().mean() < 0.05
 
 
 def test_rows_that_a_party_holds_alone_do_not_loosen_its_alarm():

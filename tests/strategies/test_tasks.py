@@ -57,7 +57,7 @@ def test_the_inferred_task_can_be_overridden(tmp_path, quick):
 
 
 @pytest.mark.parametrize("defense", ["rvfr", "none"])
-def test_the_label_holders_own_features_count(tmp_path, defense, quick, caplog):
+def test_the_label_holders_own_features_count(tmp_path, defense, caplog):
     keys = tables(parties="a")
     keys["labels"] = keys["labels"].merge(keys["parties"]["a"])
     keys["parties"]["a"] = keys["parties"]["a"].assign(id=keys["labels"]["id"][::-1].to_numpy())

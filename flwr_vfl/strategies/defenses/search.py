@@ -124,7 +124,7 @@ class SearchPurification(FittedHook):
         """Return ``[rows, parties]``, true for the blocks to drop."""
         if self.is_format_1:
             return self._search(joined, bounded, exact, mask)
-        outside = mask & self._suspect.to(mask.device) & (self.limits.envelope(joined) > 1)
+        outside: Tensor = mask & self._suspect.to(mask.device) & (self.limits.envelope(joined) > 1)
         if not self.limits.checkable.any():
             return outside
         bounded, exact, mask = self._views(joined, mask & ~outside)
