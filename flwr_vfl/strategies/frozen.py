@@ -9,7 +9,9 @@ from torch import Tensor
 
 from flwr_vfl import storage
 from flwr_vfl.data.splitting import TEST, TRAIN, VALIDATION
+from flwr_vfl.models.calibration import fit_top
 from flwr_vfl.models.heads import fit_head
+from flwr_vfl.models.passes import forward_frozen
 from flwr_vfl.randomness import derive_generator
 from flwr_vfl.strategies.hooks import Blocks, HookContext, join
 from flwr_vfl.strategies.model import ServerModel
@@ -86,6 +88,11 @@ def fit_final(model: ServerModel, data: Embedded, key: bytes, *, refit: bool) ->
         )
         fit_head(model.head, model.task, train, validation, derive_generator(key, "head"))
     model.head.requires_grad_(False).eval()
+    model.tensors = {name: value for name, value in model.tensors.items() if name != "top"}
+    if model.task.kind == "binary":
+        scores = forward_frozen(model.head, features)
+        if (fitted := fit_top(scores, known.targets)) is not None:
+            model.tensors["top"] = fitted.to(features)
     held_out = known.part(VALIDATION) if context.is_validation.any() else known
     calibration = model.context(
         "calibrate",

@@ -13,6 +13,7 @@ from flwr_vfl import storage
 from flwr_vfl.data.labels import Target
 from flwr_vfl.devices import choose_device
 from flwr_vfl.errors import InputError
+from flwr_vfl.models.calibration import flatten_top
 from flwr_vfl.models.heads import mlp_head
 from flwr_vfl.models.passes import check_trainable, output_width
 from flwr_vfl.models.task import Task
@@ -105,7 +106,8 @@ class ServerModel:
     ----------
     tensors : dict
         ``baseline``, the scores of a row that nobody holds; ``scale``, the mean and deviation of
-        regression targets; and under ``own/`` the bottom for the label holder's own features.
+        regression targets; any ``top`` for `flatten_top`; and under ``own/`` the bottom for
+        the label holder's own features.
     """
 
     manifest: Manifest
@@ -129,7 +131,10 @@ class ServerModel:
         """Run the hooks and the head. Gradients flow, so that an audit can attack through it."""
         features = self.pipeline.before_head(self.pipeline.arrive(blocks, context), context)
         nobody = ~context.received_mask.any(1, keepdim=True)
-        scores = torch.where(nobody, self.tensors["baseline"], self.head(join(features)))
+        scores = self.head(join(features))
+        if "top" in self.tensors:
+            scores = flatten_top(scores, self.tensors["top"])
+        scores = torch.where(nobody, self.tensors["baseline"], scores)
         return self.pipeline.after_head(scores, context)
 
     @torch.no_grad()
