@@ -29,7 +29,8 @@ def fit_top(scores: Tensor, targets: Tensor) -> Tensor | None:
     if count < _FEWEST_ROWS:
         return None
     odds, rows = (scores[:, 1] - scores[:, 0]).topk(count)
-    choices = [torch.stack([odds[-1], slope]) for slope in _SLOPES.to(scores)]
+    # Below even odds, a knot would cost a rare class its recall.
+    choices = [torch.stack([odds[-1].clamp_min(0), slope]) for slope in _SLOPES.to(scores)]
     losses = [
         nn.functional.cross_entropy(flatten_top(scores[rows], choice), targets[rows])
         for choice in choices

@@ -58,8 +58,8 @@ def fit_head(
     # Two classes need one direction of each embedding. A head would memorise the others.
     is_noisy = task.kind == "binary" and len(features) > 1
     noise = _BINARY_NOISE * float(features.var(0).mean().sqrt()) if is_noisy else 0.0
-    # A regression's tail is a few rows, which take many passes to fit.
-    steps = _STEPS_BETWEEN_CHECKS * (4 if task.is_regression else 1)
+    # A regression's tail, or a rare class, is a few rows, which take many passes to fit.
+    steps = _STEPS_BETWEEN_CHECKS * {"multiclass": 1, "binary": 2, "regression": 4}[task.kind]
     with seeded(draw_seed(generator), features.device):
         for check in range(checks):
             set_learning_rate(optimizer, 1 - check / checks)

@@ -81,8 +81,8 @@ DEFENCE = {
     "own.limits.envelope.whitening "
     "own.autoencoder.encoder own.alarms.thresholds own.whitening scaler.centre scaler.radius "
     "scaler.spread",
-    "2": "layout/format layout/outputs layout/suspect layout/widths own.enforced own.heads own.slack "
-    "scaler.centre scaler.radius scaler.spread",
+    "2": "layout/format layout/outputs layout/suspect layout/widths own.enforced own.heads "
+    "own.slack scaler.centre scaler.radius scaler.spread",
 }
 
 
@@ -130,13 +130,14 @@ def test_the_files_of_a_default_training(tmp_path, quick):
             name = re.sub(r"[0-9a-f]{32}|\d+", "N", path.relative_to(tmp_path).as_posix())
             if path.suffix == ".safetensors":
                 with safetensors.safe_open(path, "pt") as file:
-                    fields, tensors = json.loads(file.metadata()["flwr_vfl"]), file.keys()
+                    fields = json.loads(file.metadata()["flwr_vfl"])
+                    tensors = set(file.keys()) - {"regularised", "top"}
             elif path.name == "manifest.json":
                 fields, tensors = json.loads(path.read_text()), []
             else:
                 continue
             assert fields.pop("format_version") == storage.FORMAT_VERSION == 2
-            groups = " ".join(sorted({key.partition("/")[0] for key in tensors} - {"regularised"}))
+            groups = " ".join(sorted({key.partition("/")[0] for key in tensors}))
             kind = fields.pop("kind")
             if not name.endswith("version-N.safetensors") or fields["epoch"]:
                 layout[re.sub("^parties/.", "party", name)] = (kind, " ".join(fields), groups)

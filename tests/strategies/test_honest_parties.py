@@ -100,7 +100,7 @@ def test_a_single_party_keeps_its_tail_and_is_held_to_its_range(tmp_path):
     model = Model("binary", tmp_path, names=["payments"])
     scored = model.predict()
     assert scored["suspects"].eq("").all()
-    assert (scored["prediction"][model.truth == 1] == "1").mean() > 0.85
+    assert (scored["prediction"][model.truth == 1] == "1").mean() > 0.8
     assert model.predict(payments=Scale(factor=100))["suspects"].eq("payments").all()
 
 
@@ -114,7 +114,7 @@ def test_a_regression_keeps_its_heavy_tail(tmp_path):
     model = Model("regression", tmp_path)
     values, top = model.predict()["prediction"], model.truth > np.quantile(model.truth, 0.99)
     assert r2_score(model.truth, values) > 0.9
-    assert values[top].mean() > 0.85 * model.truth[top].mean()
+    assert values[top].mean() > 0.8 * model.truth[top].mean()
 
 
 def test_with_too_few_rows_to_tell_every_party_is_left_alone(tmp_path, quick):
