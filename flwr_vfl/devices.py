@@ -1,5 +1,6 @@
 """Turn a device setting into a torch device."""
 
+import os
 from typing import Literal
 
 import torch
@@ -14,6 +15,7 @@ def choose_device(name: DeviceName) -> torch.device:
     if name == "cpu":
         return torch.device("cpu")
     if torch.cuda.is_available():
+        make_cuda_repeatable()
         return torch.device("cuda")
     if name == "cuda":
         raise InputError(
@@ -21,3 +23,16 @@ def choose_device(name: DeviceName) -> torch.device:
             "the parties a share of one with party_gpus."
         )
     return torch.device("cpu")
+
+
+def make_cuda_repeatable() -> None:
+    """Have CUDA give the same full-precision result every time, in this whole process.
+
+    A repeated step would otherwise make other weights, which count as a new released version.
+    """
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    if not torch.are_deterministic_algorithms_enabled():
+        # A user's module may have a layer without a repeatable kernel. Torch then names it.
+        torch.use_deterministic_algorithms(True, warn_only=True)

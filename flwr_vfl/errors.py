@@ -1,5 +1,8 @@
 """The errors a user is meant to read. Anything else that is raised is a bug."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class VflError(Exception):
     """A problem the user can fix. The message names the cause and the fix."""
@@ -27,3 +30,24 @@ class PartyError(VflError):
         super().__init__(message)
         self.party = party
         self.code = code
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    """Whether NumPy, Arrow or torch raised `error` for lack of memory. Torch has no one class."""
+    is_torch = type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error)
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and is_torch)
+
+
+@contextmanager
+def explain_memory() -> Iterator[None]:
+    """Turn a failed allocation into advice."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        detail = " ".join(str(error).split())[:120] or "no detail"
+        raise InputError(
+            f"Out of memory ({detail}). Use fewer rows or columns, "
+            "lower 'max_categories' or 'width', or use a machine with more memory."
+        ) from error

@@ -81,7 +81,9 @@ def merged(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
 
 def suggest(word: str, choices: list[str]) -> str:
     """Return a sentence that offers the choice nearest to `word`, or else lists them all."""
-    nearest = difflib.get_close_matches(word, choices, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(word, choices, n=1, cutoff=0.7)
+    # A word that is part of one choice, or holds one, is near it too.
+    nearest += [c for c in choices if min(len(c), len(word)) > 2 and (word in c or c in word)]
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
 
 
@@ -101,7 +103,7 @@ def _explain(
     if problem["type"] == "extra_forbidden":
         beside = (o for o in others if o["loc"][:-1] == problem["loc"][:-1])
         missing = [str(other["loc"][-1]) for other in beside if other["type"] == "missing"]
-        return f"unknown key '{key}'. {_right_key(root, path, missing)}"
+        return f"unknown key {key!r:.80}. {_right_key(root, path, missing)}"
     if problem["type"] == "missing":
         return f"the key '{key}' is missing. Add it."
     if problem["type"] == "literal_error":

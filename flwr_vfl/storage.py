@@ -5,10 +5,11 @@ import hashlib
 import json
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import filelock
 import safetensors
 import safetensors.torch
 import torch
@@ -17,6 +18,8 @@ from torch import Tensor
 from flwr_vfl.errors import InputError
 
 FORMAT_VERSION = 2
+# Predictions depend on these. Reports may be edited.
+_VERIFIED_DOCUMENTS = ("manifest",)
 
 
 def write_bytes(path: Path, content: bytes, *, private: bool = True) -> None:
@@ -46,18 +49,22 @@ def save(
     path: Path, kind: str, fields: Mapping[str, Any], tensors: Mapping[str, Tensor] | None = None
 ) -> None:
     """Write JSON `fields` and `tensors` into one safetensors file that only its owner can read."""
-    header = json.dumps({"kind": kind, "format_version": FORMAT_VERSION, **fields})
     # Copied because safetensors refuses tensors that share memory, as tied weights do.
     copies = {k: v.detach().cpu().contiguous().clone() for k, v in (tensors or {}).items()}
-    write_bytes(path, safetensors.torch.save(copies, {"flwr_vfl": header}))
+    header = {"kind": kind, "format_version": FORMAT_VERSION, **fields}
+    header["checksum"] = _checksum(header, copies)
+    write_bytes(path, safetensors.torch.save(copies, {"flwr_vfl": json.dumps(header)}))
 
 
 def load(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Read back what `save` wrote, as ``(fields, tensors)``."""
     try:
         with safetensors.safe_open(path, "pt") as file:
-            fields = _checked(json.loads(file.metadata()["flwr_vfl"]), path, kind)
-            return fields, {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            header = json.loads(file.metadata()["flwr_vfl"])
+            fields = _checked(header, path, kind)
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        _verify(header, tensors)
+        return fields, tensors
     except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
         raise _unreadable(path, kind) from error
 
@@ -65,6 +72,8 @@ def load(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
 def save_json(path: Path, kind: str, fields: Mapping[str, Any], *, private: bool = False) -> None:
     """Write a JSON document for people and other programs."""
     document = {"kind": kind, "format_version": FORMAT_VERSION, **fields}
+    if kind in _VERIFIED_DOCUMENTS:
+        document["checksum"] = _checksum(document, {})
     text = json.dumps(document, indent=2, ensure_ascii=False, allow_nan=False)
     write_bytes(path, f"{text}\n".encode(), private=private)
 
@@ -72,16 +81,46 @@ def save_json(path: Path, kind: str, fields: Mapping[str, Any], *, private: bool
 def load_json(path: Path, kind: str) -> dict[str, Any]:
     """Read back what `save_json` wrote."""
     try:
-        return _checked(json.loads(path.read_bytes()), path, kind)
+        fields = _checked(document := json.loads(path.read_bytes()), path, kind)
+        if kind in _VERIFIED_DOCUMENTS:
+            _verify(document, {})
+        return fields
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise _unreadable(path, kind) from error
+
+
+@contextlib.contextmanager
+def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
+    """Hold the lock file `path`. The operating system frees it if the process is killed.
+
+    Parameters
+    ----------
+    refusal : str, optional
+        The error to raise at once if the lock is held. Without one, wait for it.
+    """
+    lock = filelock.FileLock(path, timeout=-1 if refusal is None else 0, thread_local=False)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(refusal) from None
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path}: {error.strerror}. Choose another folder."
+        ) from error
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def keep_secret(folder: Path, candidate: bytes) -> bytes:
     """Return the secret in `folder`, which is `candidate` only if the folder had none."""
     path = folder / "secret.safetensors"
     if not path.exists():
-        save(path, "secret", {"secret": candidate.hex()})
+        with locked(folder / ".secret.lock"):
+            if not path.exists():
+                save(path, "secret", {"secret": candidate.hex()})
     return bytes.fromhex(load(path, "secret")[0]["secret"])
 
 
@@ -133,7 +172,24 @@ def _checked(document: dict[str, Any], path: Path, kind: str) -> dict[str, Any]:
             f"{path} has format version {document['format_version']}, and this flwr_vfl reads up "
             f"to {FORMAT_VERSION}. Upgrade flwr_vfl."
         )
-    return {k: v for k, v in document.items() if k not in ("kind", "format_version")}
+    return {k: v for k, v in document.items() if k not in ("kind", "format_version", "checksum")}
+
+
+def _checksum(fields: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
+    """Return the SHA-256 of the fields as JSON, then of each tensor by name."""
+    digest = hashlib.sha256(json.dumps(fields).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        if tensor.numel():
+            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _verify(document: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    stored = document.pop("checksum", None)
+    is_format_1 = stored is None and document["format_version"] == 1
+    if not is_format_1 and stored != _checksum(document, tensors):
+        raise ValueError("wrong checksum")
 
 
 def _unreadable(path: Path, kind: str) -> InputError:

@@ -1,6 +1,7 @@
 """Every part gives the CPU's results on CUDA. Without a GPU, a mock still finds mixed devices."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -8,12 +9,13 @@ import pytest
 import torch
 from torch import nn
 
-from flwr_vfl import PartyHook, attacks, predict, train
+from flwr_vfl import PartyHook, attacks, predict, storage, train
 from flwr_vfl.attacks.fsha import Hijack
 from flwr_vfl.attacks.known_pairs import KnownPairs
 from flwr_vfl.attacks.known_weights import KnownWeights
 from flwr_vfl.attacks.label_inference import LabelInference
 from flwr_vfl.attacks.unsplit import UnSplit
+from flwr_vfl.audit.report import AuditSettings, audit
 from flwr_vfl.devices import choose_device
 from flwr_vfl.errors import InputError
 from flwr_vfl.models.heads import fit_head, mlp_head
@@ -22,10 +24,10 @@ from flwr_vfl.randomness import seeded
 from flwr_vfl.recovery.autoencoder import Autoencoder, fit_robust_autoencoder
 from flwr_vfl.recovery.descent import purify
 from tests import mock_gpu
-from tests.federations import tables
+from tests.federations import party_weights, tables, write
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-# Rounding differs between devices, and training amplifies it, so all of this is in float64.
+# Rounding differs between devices, and training amplifies it, so exact comparisons are in float64.
 EXACT = {"precision": "float64", "wire": "lossless", "seed": 0, "rounds": 2}
 KNOWN = [f"{row:05d}" for row in range(10)]
 
@@ -34,6 +36,11 @@ KNOWN = [f"{row:05d}" for row in range(10)]
 def agree(request, monkeypatch, quick):
     """Return a function that checks ``compute("cuda")`` against ``compute("cpu")``."""
     monkeypatch.setattr("flwr_vfl.recovery.autoencoder._STEPS_PER_ROUND", 2)
+    monkeypatch.setattr("flwr_vfl.recovery.descent._MOST_CHECKS", 2)
+    # Noise is keyed by the weights' last bit, in which two devices differ.
+    monkeypatch.setattr("flwr_vfl.clients.model.PartyModel.digest", lambda *_: "0" * 32)
+    stream = property(lambda context: torch.Generator().manual_seed(context.step))
+    monkeypatch.setattr("flwr_vfl.clients.hooks.PartyContext.generator", stream)
 
     def on_cuda(compute):
         before = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
@@ -45,6 +52,7 @@ def agree(request, monkeypatch, quick):
         devices = {"cpu": torch.device("cpu"), "cuda": mock_gpu.DEVICE}
         with_gpu = SimpleNamespace(device=devices.get, cuda=SimpleNamespace(is_available=lambda: 1))
         monkeypatch.setattr("flwr_vfl.devices.torch", with_gpu)
+        monkeypatch.setattr("flwr_vfl.devices.make_cuda_repeatable", lambda: None)
         with mock_gpu.MockGpu() as gpu:
             result = compute("cuda")
         assert gpu.operations
@@ -115,6 +123,13 @@ def images():
         ),
         pytest.param(images(), {"defense": "none", "party": {"bottom": "cnn"}}, id="cnn"),
         pytest.param(images(), {"defense": "none", "party": {"bottom": "mixer"}}, id="mixer"),
+        pytest.param(
+            images(), {"defense": "none", "party": {"bottom": "resnet"}, "rounds": 1}, id="resnet"
+        ),
+        pytest.param(gappy(), {"defense": "vflip"}, id="vflip"),
+        pytest.param(gappy(), {"defense": "rvfr-paper"}, id="rvfr-paper"),
+        pytest.param(gappy(), {"defense": "rvfr-converged"}, id="rvfr-converged"),
+        pytest.param(tables(600), {}, id="checked parties"),
     ],
 )
 def test_training_and_prediction(agree, tmp_path, keys, settings):
@@ -159,6 +174,55 @@ def test_white_box_attacks_through_the_defence(agree, tmp_path, monkeypatch):
     agree(compute, 1e-2)
 
 
+def test_float32_reaches_the_same_score(agree, tmp_path):
+    def compute(device):
+        keys = tables(rows=600) | {"seed": 0, "rounds": 3}
+        return train(**keys, device=device, out=tmp_path / device)["test"]["auc"]
+
+    agree(compute, 0.01)
+
+
+def test_the_audit(agree, tmp_path, monkeypatch):
+    monkeypatch.setattr("flwr_vfl.attacks.adaptive._STEPS", 5)
+
+    def compute(device):
+        trained(tables(rows=80), out := tmp_path / device, device)
+        audit(out / "server", AuditSettings(only="robustness", device=device))
+        findings = storage.load_json(out / "server" / "audit.json", "audit")["contributions"]
+        return [party["shapley"] for party in findings["parties"].values()]
+
+    agree(compute, 0.02)
+
+
+@pytest.mark.gpu
+@NO_GPU
+def test_a_whole_audit_runs(tmp_path, quick):
+    train(**write(tables(200), tmp_path), out=tmp_path / "model", seed=0, rounds=2, device="cuda")
+    assert audit(tmp_path / "model", AuditSettings(device="cuda"))[0].exists()
+
+
+@pytest.mark.gpu
+@NO_GPU
+@pytest.mark.parametrize("bottom", ["mlp", "cnn", "resnet", "mixer"])
+def test_a_float32_training_repeats_bit_for_bit(tmp_path, quick, bottom):
+    keys = images() | {"party": {"bottom": bottom}, "defense": "none", "seed": 0, "rounds": 2}
+    for name in ("first", "second"):
+        train(**keys, device="cuda", out=tmp_path / name)
+    first, second = (party_weights(tmp_path / name, "a") for name in ("first", "second"))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def test_choosing_cuda_makes_its_kernels_repeatable(monkeypatch):
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "use_deterministic_algorithms", asked := mock.Mock())
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: False)
+    cudnn.deterministic, cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = False, *[True] * 3
+    choose_device("auto")
+    assert (cudnn.deterministic, asked.call_args.args) == (True, (True,))
+    assert not any([cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32])
+
+
 def rows_on(device, *shape):
     drawn = torch.randn(*shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     return drawn.to(choose_device(device))
@@ -177,9 +241,7 @@ def test_head(agree):
 
 
 @pytest.mark.parametrize("paper", [True, False], ids=["as published", "converged"])
-def test_autoencoder_and_purifier(agree, paper, monkeypatch):
-    monkeypatch.setattr("flwr_vfl.recovery.descent._MOST_CHECKS", 2)
-
+def test_autoencoder_and_purifier(agree, paper):
     def compute(device):
         rows, widths = rows_on(device, 40, 2) @ rows_on(device, 2, 9), [2, 3, 4]
         mask, generator = rows_on(device, 40, 3) > -1.5, torch.Generator().manual_seed(0)

@@ -118,3 +118,12 @@ def test_tied_weights_are_saved(tmp_path):
     weight = torch.arange(4.0).view(2, 2)
     storage.save(tmp_path / "tied", "state", {}, {"a": weight, "b": weight.T})
     assert storage.load(tmp_path / "tied", "state")[1]["b"].tolist() == [[0, 2], [1, 3]]
+
+
+def test_a_killed_process_leaves_no_lock_held(tmp_path):
+    script = "with storage.locked(pathlib.Path(sys.argv[1])): os.fsync(0)"
+    script = KILLED_WHILE_SAVING.rstrip().rpartition("\n")[0] + "\n" + script
+    process = subprocess.run([sys.executable, "-c", script, tmp_path / "lock"], check=False)
+    assert process.returncode == -signal.SIGKILL
+    with storage.locked(tmp_path / "lock", "held"), pytest.raises(VflError, match="held"):
+        storage.locked(tmp_path / "lock", "held").__enter__()

@@ -6,12 +6,12 @@ import typer
 
 from flwr_vfl.cli.audit import audit
 from flwr_vfl.cli.check import check
-from flwr_vfl.cli.console import show_progress
+from flwr_vfl.cli.console import printable, show_progress
 from flwr_vfl.cli.demo import demo
 from flwr_vfl.cli.deployment import log, new, run, serve
 from flwr_vfl.cli.predict import predict
 from flwr_vfl.cli.train import train
-from flwr_vfl.errors import VflError
+from flwr_vfl.errors import VflError, explain_memory
 
 app = typer.Typer(
     help="Vertical federated learning on Flower.",
@@ -26,8 +26,8 @@ for command in (demo, check, train, predict, audit, new, run, serve, log):
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. A user's mistake is one message and exit status 2."""
     try:
-        with show_progress():
+        with show_progress(), explain_memory():
             app(arguments, prog_name="flwr-vfl")
     except VflError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
         raise SystemExit(2) from None

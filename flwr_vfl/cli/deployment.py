@@ -53,11 +53,14 @@ def run(
 def serve(
     file: Annotated[Path, Argument(metavar="PARTY.toml", help="The party's own settings.")],
     port: Annotated[int, Option(min=1, max=65535, help="The SuperNode's own --port.")] = 9094,
+    superexec_auth_secret_file: Annotated[
+        Path | None, Option(metavar="FILE", help="The same as the SuperNode's, if it has one.")
+    ] = None,
 ) -> None:
     """Answer for a SuperNode with --isolation process, running only the code installed here."""
     from flwr_vfl.jobs.serving import serve_party
 
-    serve_party(file, port)
+    serve_party(file, port, superexec_auth_secret_file)
 
 
 def log(

@@ -1,6 +1,7 @@
 """Options that several commands share, and how they become a job's keys."""
 
 import csv
+import os
 import tomllib
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -55,7 +56,7 @@ def party_files(arguments: list[str] | None) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for argument in arguments or []:
         name, equals, file = argument.partition("=")
-        if not equals or Path(argument).exists():
+        if not equals or os.path.exists(argument):  # noqa: PTH110  # It takes any name.
             name, file = Path(argument.removesuffix(".gz")).stem, argument
         if name in files:
             raise InputError(

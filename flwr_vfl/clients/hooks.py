@@ -1,5 +1,7 @@
 """A party's extension points. Release limits and adversarial parties are both built on them."""
 
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
@@ -43,8 +45,14 @@ class PartyContext:
 
     @cached_property
     def generator(self) -> torch.Generator:
-        """A random stream that is the same when a request is repeated."""
-        return derive_generator(self.key, "hooks", self.phase, self.step)
+        """A random stream that is the same when a request is repeated, and for no other.
+
+        Noise that recurred for other rows or other weights could be subtracted out.
+        """
+        digest = hashlib.sha256(json.dumps(list(self.ids)).encode())
+        for tensor in (self.inputs, *self.bottom.parameters()):
+            digest.update(tensor.detach().cpu().numpy().tobytes())
+        return derive_generator(self.key, "hooks", self.phase, self.step, digest.hexdigest())
 
 
 class PartyHook:

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import json
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -42,7 +43,11 @@ class Matcher:
             raise RefusedError(Refusal.MALFORMED, "A match needs plain ids or blinded ones.")
         dataset, asked = self.dataset(request.dataset), self._count(request, run)
         fingerprint, ids = dataset.fingerprint(), dataset.table.ids.tolist()
-        key = derive_key(self._store.secret, "matching", request.token)
+        # Two replies under one key would show which ids they share, so it depends on all that a
+        # reply is about. A repeated request must get the same handles, so on nothing else.
+        own_ids = hashlib.sha256(json.dumps(ids).encode()).hexdigest()
+        about = request.purpose, dataset.name, fingerprint.get("sha256") or "", own_ids
+        key = derive_key(self._store.secret, "matching", request.token, *about, _digest(request))
         try:
             reply, rows = answer_query(request, ids, key)
         except (ValueError, RecursionError) as error:
@@ -78,9 +83,12 @@ class Matcher:
         limit = self._party.max_ids
         # The in-process runtime has no runs. A query that is only repeated counts once.
         if run and asked <= limit:
-            query = hashlib.sha256(request.dataset.encode() + b"\0" + query_bytes(request))
-            total = self._store.count_ids(run, query.hexdigest(), asked)
+            total = self._store.count_ids(run, _digest(request), asked)
         if total > limit:
             detail = f"A run asked about {total:,} ids, and max_ids is {limit:,}."
             raise RefusedError(Refusal.TOO_MANY_IDS, detail)
         return asked
+
+
+def _digest(request: Match) -> str:
+    return hashlib.sha256(request.dataset.encode() + b"\0" + query_bytes(request)).hexdigest()

@@ -116,7 +116,9 @@ class PartyModel:
         if limits.max_versions is not None:
             # The same draws under two scales would cancel, and leave the bare embedding.
             scales = f"{limits.clip} {limits.noise}"
-            version = self.digest(scales, self.step, *context.ids) if batch else self.digest(scales)
+            # Through batch statistics, a row's embedding also depends on its neighbours' values.
+            file = self.record.fingerprint.get("sha256") or ""
+            version = self.digest(scales, *((self.step, file, *context.ids) if batch else ()))
             self.store.count_version(version, limits.max_versions)
         if limits.clip is not None:
             key = derive_key(self.store.secret, "noise")

@@ -6,7 +6,7 @@ import traceback
 from flwr.app import Message, RecordDict
 
 from flwr_vfl.clients.node import PartyNode
-from flwr_vfl.errors import InputError
+from flwr_vfl.errors import InputError, explain_memory
 from flwr_vfl.protocol.envelope import ProtocolVersionError
 from flwr_vfl.protocol.messages import REQUESTS, Request
 from flwr_vfl.protocol.refusals import Refusal, RefusedError
@@ -19,8 +19,9 @@ def reply_to(message: Message, node: PartyNode) -> Message:
     """Return the answer of `node`, or a refusal whose detail stays in the party's own log."""
     kind = _KINDS[message.metadata.message_type]
     try:
-        reply, encoding = node.answer(_read(kind, message.content, node), message.metadata.run_id)
-        return Message(pack(reply, encoding), reply_to=message)
+        with explain_memory():
+            request = _read(kind, message.content, node)
+            return Message(pack(*node.answer(request, message.metadata.run_id)), reply_to=message)
     except RefusedError as error:
         refusal, detail = error.refusal, str(error)
     except InputError as error:

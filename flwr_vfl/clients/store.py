@@ -6,6 +6,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -66,10 +67,10 @@ class Store:
     def count_ids(self, run: int, query: str, asked: int) -> int:
         """Record that `run` made `query`, and return how many ids it has asked about in all."""
         path = self.folder / "matches" / f"run-{run}.safetensors"
-        queries = storage.load(path, "queries")[0]["asked"] if path.exists() else {}
-        queries[query] = asked
-        self._create()
-        storage.save(path, "queries", {"asked": queries})
+        with self._locked():
+            queries = storage.load(path, "queries")[0]["asked"] if path.exists() else {}
+            queries[query] = asked
+            storage.save(path, "queries", {"asked": queries})
         return int(sum(queries.values()))
 
     def count_version(self, version: str, limit: int) -> None:
@@ -78,16 +79,17 @@ class Store:
         The count spans all models, since a new training would otherwise buy fresh noise.
         """
         path = self.folder / "released.safetensors"
-        released = storage.load(path, "ledger")[0]["versions"] if path.exists() else []
-        if version in released:
-            return
-        if len(released) >= limit:
-            raise RefusedError(
-                Refusal.RELEASE_LIMIT,
-                f"This store has released {len(released)} versions of its embeddings, and "
-                f"max_versions is {limit}. Raise it to release more.",
-            )
-        storage.save(path, "ledger", {"versions": [*released, version]})
+        with self._locked():
+            released = storage.load(path, "ledger")[0]["versions"] if path.exists() else []
+            if version in released:
+                return
+            if len(released) >= limit:
+                raise RefusedError(
+                    Refusal.RELEASE_LIMIT,
+                    f"This store has released {len(released)} versions of its embeddings, and "
+                    f"max_versions is {limit}. Raise it to release more.",
+                )
+            storage.save(path, "ledger", {"versions": [*released, version]})
 
     def log(self, event: str, **details: object) -> None:
         """Append one line of JSON to the party's own log."""
@@ -119,6 +121,11 @@ class Store:
     def log_size(self) -> int:
         """How many bytes the log holds."""
         return self.log_path.stat().st_size if self.log_path.exists() else 0
+
+    def _locked(self) -> AbstractContextManager[None]:
+        """Keep another process on this store from changing a count at the same time."""
+        self._create()
+        return storage.locked(self.folder / ".counts.lock")
 
     def _create(self) -> None:
         if not self.folder.is_dir():

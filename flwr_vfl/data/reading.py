@@ -19,6 +19,7 @@ from flwr_vfl.data.sheet import build_table
 from flwr_vfl.data.table import Table
 from flwr_vfl.errors import InputError
 
+_LONGEST_NAME = 255
 _UNSUPPORTED = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file. Save it as plain .xlsx or CSV",
     b"\x93NUMPY": "one array without ids. Save it with numpy.savez(path, id=ids, x=features)",
@@ -79,6 +80,8 @@ def _read_dataset(source: Any, options: ReadOptions, name: str) -> Table:
 
 def _read_file(path: Path, options: ReadOptions, name: str) -> Table:
     try:
+        if len(os.fsencode(path.name)) > _LONGEST_NAME:
+            raise InputError(f"{name:.80}...: no file has so long a name. Check the path.")
         if not path.is_file():
             cause = "it is a folder or a device" if path.exists() else "there is no such file"
             raise InputError(f"{name}: {cause}. Check the path.")
@@ -94,6 +97,8 @@ def _read_file(path: Path, options: ReadOptions, name: str) -> Table:
         return build_table(read_delimited(path, options, name), options)
     except PermissionError:
         raise InputError(f"{name}: you may not read it. Check its permissions.") from None
+    except MemoryError:
+        raise  # Arrow's is one of its own errors too.
     except _DAMAGE as error:
         raise _damaged(name, error) from None
 

@@ -15,7 +15,7 @@ from flwr_vfl.clients.store import Store
 from flwr_vfl.data.mismatches import explain_mismatch
 from flwr_vfl.data.reading import read_table
 from flwr_vfl.data.table import Table
-from flwr_vfl.errors import InputError
+from flwr_vfl.errors import InputError, explain_memory
 from flwr_vfl.jobs.job import INHERITED, as_party_keys
 from flwr_vfl.jobs.simulation import about_party, local_grid, own_logs, party_store
 from flwr_vfl.settings import suggest
@@ -25,6 +25,7 @@ from flwr_vfl.strategies.prediction import load_model, score_rows
 from flwr_vfl.strategies.settings import OWN_FEATURES, PredictionSettings
 
 
+@explain_memory()
 def predict(
     folder: str | Path, parties: Mapping[str, object], *, rows: object = None, **settings: Any
 ) -> pd.DataFrame:
@@ -99,8 +100,8 @@ def _stored_party(
     manifest, dataset = model.manifest, model.settings.dataset
     if name not in manifest.weights:
         raise InputError(
-            f"The model in {folder} has no party '{name}'. {suggest(name, list(manifest.weights))} "
-            "Name a file's party as in --party NAME=FILE."
+            f"The model in {folder} has no party {name!r:.80}. "
+            f"{suggest(name, list(manifest.weights))} Name a file's party as in --party NAME=FILE."
         )
     store = _SharedStore(party_store(folder, name).folder)
     if not store.model_folder(manifest.model).is_dir():

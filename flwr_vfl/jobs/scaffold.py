@@ -1,6 +1,5 @@
 """Write a deployment for a job: a Flower App, and each side's own settings beside it."""
 
-import shlex
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 import tomli_w
 
 from flwr_vfl import storage
-from flwr_vfl.clients.app import NODE_CONFIG_KEY
 from flwr_vfl.clients.settings import PartySettings, beyond_preset
 from flwr_vfl.errors import InputError
+from flwr_vfl.jobs.instructions import instructions
 from flwr_vfl.jobs.job import Job
 from flwr_vfl.jobs.label_holder import DEFAULT_FILE
 from flwr_vfl.settings import Settings
@@ -53,50 +52,6 @@ _PARTY_HEADER = """\
 
 """
 
-_COMMANDS = """\
-Every side installs flwr_vfl, and keeps its own folder and data to itself.
-
-1. The label holder, in label-holder/, with a TLS certificate for {host}:
-
-    flower-superlink --host {bind} --port {port} --enable-supernode-auth \\
-        --ssl-ca-certfile ca.crt --ssl-certfile server.pem --ssl-keyfile server.key \\
-        --database superlink.db --disable-runtime-dependency-installation
-
-   Whoever can reach that port can also register keys and run code on this machine. To prevent
-   it, use --host 127.0.0.1, and give the parties a proxy that passes only /v1/fleet/.
-
-   In ~/.flwr/config.toml:
-
-    [superlink.vfl]
-    address = "{address}"
-    root-certificates = {authority}
-
-2. Each party, in parties/NAME/, makes a key. It sends node-key.pub and gets ca.crt:
-
-    ssh-keygen -t ecdsa -b 384 -N "" -f node-key
-
-3. The label holder, here, registers each key:
-
-{registrations}
-
-4. Each party, in its folder, checks the paths in party.toml and starts its node:
-
-    flower-supernode --superlink {address} --root-certificates ca.crt \\
-        --auth-supernode-private-key node-key --node-config '{key}="party.toml"'
-
-   That node runs whatever code the label holder submits. To run only the flwr_vfl that it
-   installed itself, a party adds --isolation process, and starts beside the node:
-
-    flwr-vfl serve party.toml
-
-   Nodes that share a machine each need a --port of their own, in both commands.
-
-5. The label holder, here, trains, and later scores a data set that each side has listed:
-
-    flwr-vfl run app vfl
-    flwr-vfl run app vfl --run-config 'action="predict" dataset="week-12"'
-"""
-
 
 def write_deployment(job: Job, address: str) -> str:
     """Write the deployment of `job` into its ``out`` folder, and return each side's commands.
@@ -109,7 +64,7 @@ def write_deployment(job: Job, address: str) -> str:
     out = job.out.expanduser()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder. Choose another for the deployment.")
-    commands = _commands(job, address)
+    commands = instructions(job.names, address)
     files = {
         "app/pyproject.toml": _PYPROJECT,
         "app/server_app.py": "from flwr_vfl import server_app\n\napp = server_app()\n",
@@ -143,20 +98,3 @@ def _chosen(settings: Settings, names: Iterable[str]) -> dict[str, Any]:
 
 def _located(files: Mapping[str, Any]) -> dict[str, str]:
     return {name: str(Path(file).expanduser().absolute()) for name, file in files.items()}
-
-
-def _commands(job: Job, address: str) -> str:
-    host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal():
-        raise InputError(f"'{address}' is no address of a SuperLink. Write it as HOST:PORT.")
-    keys = (shlex.quote(f"parties/{name}/node-key.pub") for name in job.names)
-    authority = job.out.expanduser().absolute() / "label-holder" / "ca.crt"
-    return _COMMANDS.format(
-        host=host,
-        port=port,
-        address=address,
-        bind="127.0.0.1" if host in ("127.0.0.1", "localhost") else "0.0.0.0",
-        authority=tomli_w.dumps({"a": str(authority)}).removeprefix("a = ").strip(),
-        registrations="\n".join(f"    flwr supernode register {key} vfl" for key in keys),
-        key=NODE_CONFIG_KEY,
-    )

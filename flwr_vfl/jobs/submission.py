@@ -1,11 +1,13 @@
 """Submit a Flower run and find out how it ended: ``flwr run`` exits with 0 even if it fails."""
 
+import contextlib
 import json
 import os
 import re
 import shutil
 import subprocess
 import sysconfig
+import threading
 import time
 from collections.abc import Callable, Sequence
 
@@ -18,6 +20,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _TRACEBACK = "ServerApp raised an exception"
 _NO_HEARTBEAT = "No heartbeat received from the task"
 _POLL_SECONDS = 5
+_START_SECONDS = 45
 
 
 def submit(
@@ -32,12 +35,34 @@ def submit(
     """
     connection = [superlink] if superlink else []
     run, hidden = "", False
+    ended, stuck = threading.Event(), threading.Event()
+
+    def watch() -> None:
+        # Flower waits for ever for a process to pick the run up, and says nothing.
+        while not ended.wait(_START_SECONDS):
+            with contextlib.suppress(VflError):
+                if (status := _status(run, connection)[0]) == "pending":
+                    stuck.set()
+                    with _flwr("stop", run, *connection) as stopping:
+                        stopping.communicate()
+                    process.terminate()
+                if status != "starting":
+                    return
+
     with _flwr("run", app, *connection, "--stream", *options) as process:
         for line in process.stdout or ():
             if not run and (started := _STARTED.search(line)):
                 run = started[1]
+                threading.Thread(target=watch, daemon=True).start()
             if not (hidden := hidden or _TRACEBACK in line):
                 show(_COLOUR.sub("", line).rstrip())
+    ended.set()
+    if stuck.is_set():
+        raise VflError(
+            f"The run did not start within {_START_SECONDS} s, and was stopped. The SuperLink's "
+            "own output has the cause. Most often its SuperExec has died because the certificate "
+            "is not valid for 127.0.0.1: add IP:127.0.0.1 to its names, and restart the SuperLink."
+        )
     if not run:
         raise VflError("The run did not start. Flower's reason is above.")
     status, details = _outcome(run, connection)
@@ -51,18 +76,21 @@ def submit(
 
 def _outcome(run: str, connection: Sequence[str]) -> tuple[str, str]:
     # The log's stream can break off while the run goes on.
-    while True:
-        with _flwr("list", *connection, "--run-id", run, "--format", "json") as process:
-            output = process.communicate()[0]
-        try:
-            (found,) = json.JSONDecoder().raw_decode(output, output.index("{"))[0]["runs"]
-        except (ValueError, KeyError) as error:
-            raise VflError(
-                f"The SuperLink does not say how the run {run} stands. Ask it with 'flwr list'."
-            ) from error
-        if found["status"].startswith("finished"):
-            return found["status"], found["status-details"]
+    while not (outcome := _status(run, connection))[0].startswith("finished"):
         time.sleep(_POLL_SECONDS)
+    return outcome
+
+
+def _status(run: str, connection: Sequence[str]) -> tuple[str, str]:
+    with _flwr("list", *connection, "--run-id", run, "--format", "json") as process:
+        output = process.communicate()[0]
+    try:
+        (found,) = json.JSONDecoder().raw_decode(output, output.index("{"))[0]["runs"]
+    except (ValueError, KeyError) as error:
+        raise VflError(
+            f"The SuperLink does not say how the run {run} stands. Ask it with 'flwr list'."
+        ) from error
+    return found["status"], found["status-details"]
 
 
 def _flwr(*arguments: str) -> "subprocess.Popen[str]":

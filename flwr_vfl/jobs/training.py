@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from flwr_vfl import storage
 from flwr_vfl.clients.model import Record
 from flwr_vfl.data.labels import read_labels
 from flwr_vfl.data.mismatches import explain_mismatch
-from flwr_vfl.errors import InputError, PartyError
+from flwr_vfl.errors import InputError, PartyError, explain_memory
 from flwr_vfl.jobs.job import Job, describe, leak_note, strategy_of
 from flwr_vfl.jobs.simulation import (
     local_grid,
@@ -23,7 +23,7 @@ from flwr_vfl.jobs.simulation import (
     simulated_party_app,
 )
 from flwr_vfl.runtimes.ray_simulation import ray_grid
-from flwr_vfl.strategies.model import model_folder
+from flwr_vfl.strategies.model import is_finished, model_folder
 from flwr_vfl.strategies.opening import NO_MATCH
 
 _WORTH_EXPLAINING = 0.01
@@ -60,8 +60,18 @@ def run_job(job: Job, grid: Grid | None = None) -> dict[str, Any]:
     """Train `job`, write ``metrics.json`` and ``job.json``, and return the metrics."""
     job = job.model_copy(update={"out": job.out.expanduser().absolute()})
     stores = {name: party_store(job.out, name) for name in job.names}
-    with _output_folder(job), own_logs(stores) as notes:
+
+    def write_reports() -> None:
+        metrics = strategy.metrics
+        notes = (f"{name}: {e['text']}" for name in stores for e in stores[name].read_log("note"))
+        metrics["notes"] = [*dict.fromkeys(notes), *_near_misses(job, metrics), *metrics["notes"]]
+        metrics["notes"] += [note for name in job.names if (note := leak_note(job, name))]
+        storage.save_json(job.out / "job.json", "job", describe(job), private=job.seed is not None)
+        storage.save_json(job.out / "metrics.json", "metrics", metrics)
+
+    with explain_memory(), _output_folder(job), own_logs(stores):
         strategy = strategy_of(job)
+        strategy.after_saving = write_reports
         try:
             with _grid_of(job) if grid is None else nullcontext(grid) as parties:
                 strategy.start(parties, num_rounds=job.rounds, timeout=job.timeout)
@@ -69,12 +79,7 @@ def run_job(job: Job, grid: Grid | None = None) -> dict[str, Any]:
             if error.code == NO_MATCH:
                 raise _no_match(job, error) from None
             raise
-    metrics = strategy.metrics
-    metrics["notes"] = [*notes, *_near_misses(job, metrics), *metrics["notes"]]
-    metrics["notes"] += [note for name in job.names if (note := leak_note(job, name))]
-    storage.save_json(job.out / "job.json", "job", describe(job), private=job.seed is not None)
-    storage.save_json(job.out / "metrics.json", "metrics", metrics)
-    return metrics
+    return strategy.metrics
 
 
 def _grid_of(job: Job) -> AbstractContextManager[Grid]:
@@ -86,29 +91,34 @@ def _grid_of(job: Job) -> AbstractContextManager[Grid]:
 
 @contextmanager
 def _output_folder(job: Job) -> Iterator[None]:
-    """Refuse a folder with a model, and leave no trace of a run that has nothing to resume."""
+    """Lock a folder that has no model, and leave no trace of a run that has nothing to resume."""
     out, folder = job.out, model_folder(job.out / "server", job.model)
+    try:
+        new_folders = [path for path in (out, *out.parents) if not path.exists()]
+    except OSError as error:
+        raise InputError(f"Cannot use {out}: {error.strerror}. Choose another folder.") from None
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Choose a folder for the output.")
-    if (folder / "manifest.json").exists() or (out / "metrics.json").exists():
-        raise InputError(f"{out} already holds a model. Choose another folder, or remove this one.")
-    if (out / "job.json").exists():
-        raise InputError(f"{out} has a job.json, which would be replaced. Choose another folder.")
-    if (checkpoint := folder / "checkpoint.safetensors").exists():
-        _check_parties_unchanged(job, storage.load(checkpoint, "checkpoint")[0]["model"])
-    new = [
-        path for path in (out / "server", out / "parties", out, *out.parents) if not path.exists()
-    ]
-    try:
-        yield
-    except BaseException:
-        if not checkpoint.exists() and not (folder / "manifest.json").exists():
-            for path in new:
-                if path.parent == out:
+    lock, checkpoint = out / ".training.lock", folder / "checkpoint.safetensors"
+    with storage.locked(lock, f"Another training is writing {out}. Choose another folder."):
+        if checkpoint.exists():
+            _check_parties_unchanged(job, storage.load(checkpoint, "checkpoint")[0]["model"])
+        elif is_finished(folder) or (out / "metrics.json").exists():
+            raise InputError(f"{out} already holds a model. Choose another folder, or remove it.")
+        elif (out / "job.json").exists():
+            raise InputError(f"{out} has a job.json that would be replaced. Choose another folder.")
+        new_stores = [path for path in (out / "server", out / "parties") if not path.exists()]
+        try:
+            yield
+        except BaseException:
+            if not checkpoint.exists() and not is_finished(folder):
+                for path in new_stores:
                     shutil.rmtree(path, ignore_errors=True)
-                elif path.is_dir() and not any(path.iterdir()):
-                    path.rmdir()
-        raise
+                with suppress(OSError):
+                    lock.unlink()
+                    for path in new_folders:
+                        path.rmdir()
+            raise
 
 
 def _check_parties_unchanged(job: Job, model: str) -> None:

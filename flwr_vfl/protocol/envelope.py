@@ -5,7 +5,7 @@ It needs no torch, so a node can say who it is before it pays for that import.
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
@@ -17,8 +17,13 @@ START = "train.vfl_start"
 STEP = "train.vfl_step"
 FINISH = "evaluate.vfl_finish"
 PREDICT = "evaluate.vfl_predict"
+POLL = "query.vfl_poll"
 
-_ENVELOPE, _ARRAYS = "vfl", "vfl.arrays"
+# A party that offers this answers every message within `POLL_SECONDS`, if only with "pending".
+POLLING = "polling"
+POLL_SECONDS = 45.0
+
+_ENVELOPE, _ARRAYS, _FEATURES = "vfl", "vfl.arrays", "vfl.features"
 _MAX_HEADER_CHARACTERS = 4096
 
 
@@ -37,6 +42,17 @@ def seal(fields: Mapping[str, object], arrays: dict[str, Array]) -> RecordDict:
         {"protocol": PROTOCOL_VERSION, "header": header, "checksum": _checksum(header, arrays)}
     )
     return RecordDict({_ENVELOPE: envelope, _ARRAYS: ArrayRecord(arrays)})
+
+
+def offer(content: RecordDict, features: Collection[str]) -> RecordDict:
+    """Mark `content` with what its sender can do beyond protocol 1, which ignores the mark."""
+    content[_FEATURES] = ConfigRecord(dict.fromkeys(features, True))
+    return content
+
+
+def features_of(content: RecordDict) -> set[str]:
+    """Return what the sender of `content` offered."""
+    return set(content.get(_FEATURES, ()))
 
 
 def verify(content: RecordDict) -> tuple[str, dict[str, Array]]:

@@ -24,6 +24,7 @@ class Refusal(IntEnum):
     RELEASE_LIMIT = 113
     NEEDS_PRIVATE_MATCHING = 114
     TOO_LARGE = 115
+    PENDING = 116
 
     @property
     def sentence(self) -> str:
@@ -57,6 +58,7 @@ _SENTENCES = {
     Refusal.RELEASE_LIMIT: "it has released all the versions it allows (see its 'max_versions').",
     Refusal.NEEDS_PRIVATE_MATCHING: "it only matches ids privately. Set matching to 'private'.",
     Refusal.TOO_LARGE: "the request is larger than it accepts (see its 'max_request_mb').",
+    Refusal.PENDING: "it is still at work on the request.",
 }
 
 

@@ -12,7 +12,7 @@ from flwr_vfl.protocol.messages import Payload
 
 P = TypeVar("P", bound=Payload)
 
-_TTL_SECONDS = 12 * 3600
+_SHORTEST_TTL_SECONDS, _LONGEST_TTL_SECONDS = 12 * 3600, 1e9
 
 
 def pack(payload: Payload, encoding: Encoding = "lossless") -> RecordDict:
@@ -39,11 +39,15 @@ def size_of(content: RecordDict) -> int:
     return arrays + sum(len(str(header)) for header in headers)
 
 
-def address(content: RecordDict, message_type: str, node_id: int) -> Message:
-    """Return a message for a node, inside a Flower runtime or outside one."""
+def address(content: RecordDict, message_type: str, node_id: int, wait: float = 0) -> Message:
+    """Return a message for a node, inside a Flower runtime or outside one.
+
+    It lives at least as long as its sender may `wait` for the reply, in seconds.
+    """
+    ttl = min(_SHORTEST_TTL_SECONDS + wait, _LONGEST_TTL_SECONDS)
     try:
-        return Message(content, node_id, message_type, ttl=_TTL_SECONDS)
+        return Message(content, node_id, message_type, ttl=ttl)
     except RuntimeError:
         # Flower takes the sender from a private global that only its own runtimes set.
-        metadata = Metadata(0, "", 1, node_id, "", "", time.time(), _TTL_SECONDS, message_type)
+        metadata = Metadata(0, "", 1, node_id, "", "", time.time(), ttl, message_type)
         return Message(content=content, metadata=metadata)  # type: ignore[call-overload,no-any-return]

@@ -16,6 +16,8 @@ _FIRST_NODE_ID = 100
 class LocalGrid(Grid):
     """Runs `app` for each message as it is pushed, with the node config of a simulation."""
 
+    is_in_process = True
+
     def __init__(self, app: ClientApp, nodes: int) -> None:
         self._app, self._run = app, Run.create_empty(0)
         self._numbers = itertools.count()

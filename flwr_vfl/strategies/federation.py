@@ -1,20 +1,22 @@
 """Exchanges with the parties: push, poll, and retry until each has answered or is given up."""
 
+import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from flwr.app import Message
+from flwr.app import Message, RecordDict
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from flwr_vfl.errors import PartyError
 from flwr_vfl.protocol.encoding import Encoding
-from flwr_vfl.protocol.envelope import verify
+from flwr_vfl.protocol.envelope import POLL, POLL_SECONDS, POLLING, offer, seal, verify
 from flwr_vfl.protocol.messages import Request
 from flwr_vfl.protocol.refusals import Refusal
 from flwr_vfl.protocol.wire import address, pack, size_of
 from flwr_vfl.strategies import logger
+from flwr_vfl.strategies.inbox import Inbox
 from flwr_vfl.strategies.roster import Roster
 from flwr_vfl.strategies.settings import Connection
 
@@ -28,17 +30,37 @@ _UNCLAIMED = (
     "no node took its name within {:g} s. Check its SuperNode, the name in its party.toml, and "
     "any pin."
 )
+_FAILURES = {
+    ErrorCode.NODE_UNAVAILABLE: "went offline",
+    ErrorCode.MESSAGE_UNAVAILABLE: "did not finish an upload, which a proxy's size limit can cause",
+}
+# A node that is silent for this long, and for a message's way at this many bytes a second, is
+# not merely slow if it offers polling.
+_SILENCE_SECONDS, _SLOWEST_LINK = POLL_SECONDS + 75, 200_000
 _REFUSALS = {int(refusal): refusal for refusal in Refusal}
 
 
 @dataclass
 class _Delivery:
-    """One party's message, until it is answered."""
+    """One party's request, until it is answered.
+
+    Attributes
+    ----------
+    id : str
+        Of the message whose reply is awaited, or empty if the request is to be sent.
+    nodes : dict
+        The node of every message sent for it. A reply to any of them will do.
+    pending : str
+        Of the request, if the party has said that it is at work on it.
+    """
 
     message: Message
     id: str = ""
     node: int = 0
+    nodes: dict[str, int] = field(default_factory=dict)
+    pending: str = ""
     sent_at: float = 0.0
+    silent_at: float = math.inf
     failing_since: float | None = None
     failure: str = ""
     refusals: int = 0
@@ -64,6 +86,9 @@ class Federation:
         self._grid, self._parties, self._timeout = grid, list(parties), timeout
         self._patience, self._tolerant = connection.patience, connection.continue_without
         self._roster = Roster(grid, parties, connection.pins, connection.patience, timeout)
+        self._inbox = Inbox(grid)
+        # The SuperLink keeps a reply until it is pulled, also one that is no longer needed.
+        self._superseded: set[str] = set()
         self.absent: dict[str, str] = {}
         self.exchanges = self.bytes = 0
         self._looked_at = time.monotonic()
@@ -96,7 +121,7 @@ class Federation:
     def address(self, requests: Mapping[str, Request], encoding: Encoding) -> list[Message]:
         """Return a message for each party's request."""
         return [
-            address(pack(request, encoding), request.message_type, self._roster.nodes[party])
+            self._message(pack(request, encoding), request.message_type, self._roster.nodes[party])
             for party, request in requests.items()
         ]
 
@@ -124,16 +149,18 @@ class Federation:
             for party, delivery in list(waiting.items()):
                 self._advance(party, delivery)
             for party, reply in self._poll(waiting, began):
-                if self._accept(party, waiting[party], reply):
+                if party in waiting and self._accept(party, waiting[party], reply):
                     replies.append(reply)
-                    del waiting[party]
+                    self._superseded.update(waiting.pop(party).nodes)
             waiting = {party: d for party, d in waiting.items() if party not in self.absent}
         return replies
 
     def _advance(self, party: str, delivery: _Delivery) -> None:
         now = time.monotonic()
-        if delivery.id and now - delivery.sent_at > self._timeout:
+        if delivery.id and now - delivery.sent_at > self._timeout and not delivery.pending:
             self._fail(party, delivery, f"did not answer within the timeout of {self._timeout:g} s")
+        if delivery.id and now > delivery.silent_at and not self._inbox.is_arriving(delivery.id):
+            self._fail(party, delivery, "went silent, so its 'flwr-vfl serve' has probably died")
         if delivery.id:
             return
         if delivery.failing_since is not None and now - delivery.failing_since > self._patience:
@@ -142,21 +169,46 @@ class Federation:
         elif party not in self._roster.nodes:
             self._roster.call()
         else:
-            message, node = delivery.message, self._roster.nodes[party]
-            if delivery.node or message.metadata.dst_node_id != node:
-                message = address(message.content, message.metadata.message_type, node)
-            self.bytes += size_of(message.content)
-            delivery.id = next(iter(self._grid.push_messages([message])), "")
-            delivery.node, delivery.sent_at = node, time.monotonic()
-            if not delivery.id:
-                self._fail(party, delivery, "has left the SuperLink")
+            self._push(party, delivery)
+
+    def _push(self, party: str, delivery: _Delivery) -> None:
+        """Send the request, or if the party is at work on it, ask for the result."""
+        message, node = delivery.message, self._roster.nodes[party]
+        if delivery.pending:
+            message = self._message(seal({"request": delivery.pending}, {}), POLL, node)
+        elif delivery.node or message.metadata.dst_node_id != node:
+            message = self._message(message.content, message.metadata.message_type, node)
+        self.bytes += (size := size_of(message.content))
+        ids = list(self._grid.push_messages([message]))
+        delivery.id, delivery.node, now = next(iter(ids), ""), node, time.monotonic()
+        delivery.sent_at = delivery.sent_at if delivery.pending else now
+        polls = POLLING in self._roster.features.get(node, ())
+        delivery.silent_at = now + _SILENCE_SECONDS + size / _SLOWEST_LINK if polls else math.inf
+        if delivery.id:
+            delivery.nodes[delivery.id] = node
+        elif not ids and node in self._grid.get_node_ids():
+            # A deployment's grid returns no id at all only after an HTTP 413.
+            raise PartyError(
+                f"A message of {size / 1e6:,.1f} MB for the party '{party}' was refused as too "
+                "large (HTTP 413). Raise the limit of the proxy in front of the SuperLink.",
+                party,
+                Refusal.TOO_LARGE.name,
+            )
+        else:
+            self._fail(party, delivery, "has left the SuperLink")
+
+    def _message(self, content: RecordDict, message_type: str, node: int) -> Message:
+        if POLLING in self._roster.features.get(node, ()):
+            content = offer(content, [POLLING])
+        return address(content, message_type, node, self._timeout + self._patience)
 
     def _poll(self, waiting: Mapping[str, _Delivery], began: float) -> list[tuple[str, Message]]:
-        parties = {delivery.id: party for party, delivery in waiting.items() if delivery.id}
-        ids = [*parties, *self._roster.unanswered]
-        replies, pulled = [], list(self._grid.pull_messages(ids)) if ids else []
+        parties = {id_: party for party, delivery in waiting.items() for id_ in delivery.nodes}
+        ids = [*parties, *self._roster.unanswered, *self._superseded]
+        replies, pulled = [], self._inbox.pull(ids) if ids else []
         for reply in pulled:
             id_ = reply.metadata.reply_to_message_id
+            self._superseded.discard(id_)
             if id_ in self._roster.unanswered:
                 self._roster.hear(reply)
             elif id_ in parties:
@@ -175,20 +227,33 @@ class Federation:
                 self._fail(party, delivery, "was restarted")
 
     def _accept(self, party: str, delivery: _Delivery, reply: Message) -> bool:
+        id_ = reply.metadata.reply_to_message_id
+        node, is_late = delivery.nodes.pop(id_), id_ != delivery.id
         if reply.has_content():
             self.bytes += size_of(reply.content)
             try:
                 verify(reply.content)
             except ValueError as error:
-                self._fail(party, delivery, f"sent a damaged reply ({error})")
+                if not is_late:
+                    self._fail(party, delivery, f"sent a damaged reply ({error})")
                 return False
+            self._roster.recall(party, node)
             return True
+        if is_late:
+            return False
         # The reason's text is the party's, and is never shown or stored.
         refusal = _REFUSALS.get(reply.error.code)
+        pending, delivery.pending = delivery.pending or id_, ""
         if refusal is None:
-            code = reply.error.code
-            what = "went offline" if code == ErrorCode.NODE_UNAVAILABLE else "failed"
-            self._fail(party, delivery, f"{what} (Flower's error code {code})")
+            what = _FAILURES.get(reply.error.code, "failed")
+            self._fail(party, delivery, f"{what} (Flower's error code {reply.error.code})")
+        elif refusal is Refusal.PENDING:
+            delivery.id, delivery.pending = "", pending
+            if time.monotonic() - delivery.sent_at <= self._timeout:
+                delivery.failing_since = None
+            elif delivery.failing_since is None:
+                delivery.failing_since = time.monotonic()
+                delivery.failure = f"was still at work after the timeout of {self._timeout:g} s"
         elif refusal.may_pass and delivery.refusals < _MAX_REFUSALS:
             delivery.refusals += 1
             delivery.id = ""
@@ -204,7 +269,7 @@ class Federation:
         if delivery.failing_since is None:
             logger.warning("The party '%s' %s. Looking for it again.", party, what)
             delivery.failing_since, delivery.failure = time.monotonic(), what
-        delivery.id = ""
+        delivery.id = delivery.pending = ""
         self._roster.forget(party, delivery.node)
 
     def _greeting_due(self, began: float) -> bool:

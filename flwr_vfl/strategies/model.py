@@ -31,6 +31,11 @@ def model_folder(store: Path, name: str) -> Path:
     return store / "models" / name
 
 
+def is_finished(folder: Path) -> bool:
+    """Whether a model's training wrote all its files. Its checkpoint is the last to go."""
+    return (folder / "manifest.json").exists() and not (folder / "checkpoint.safetensors").exists()
+
+
 def tensor_like(settings: StrategySettings) -> Tensor:
     """Return an empty tensor with the dtype and device that the settings ask for."""
     dtype = getattr(torch, settings.precision)

@@ -16,7 +16,7 @@ from flwr_vfl.data.labels import Target
 from flwr_vfl.data.preprocessing import Preprocessor
 from flwr_vfl.data.reading import read_table
 from flwr_vfl.data.table import Table
-from flwr_vfl.errors import InputError, PartyError
+from flwr_vfl.errors import InputError, PartyError, explain_memory
 from flwr_vfl.models.passes import forward_frozen
 from flwr_vfl.protocol.matching import prove_ids
 from flwr_vfl.protocol.messages import Match, Predict
@@ -30,6 +30,7 @@ from flwr_vfl.strategies.own_features import build_own_bottom
 from flwr_vfl.strategies.settings import CONNECTION, OWN_FEATURES, PredictionSettings
 
 
+@explain_memory()
 def predict_on_grid(
     grid: Grid, *, store: str | Path, rows: object, **settings: Any
 ) -> pd.DataFrame:
@@ -79,7 +80,9 @@ def score_rows(
     """Return the predictions for `table`, asking only the `reachable` parties if given."""
     manifest = model.manifest
     for name in set(options.without) - set(manifest.weights):
-        raise InputError(f"'without' names no party '{name}'. {suggest(name, [*manifest.weights])}")
+        raise InputError(
+            f"'without' names no party {name!r:.80}. {suggest(name, [*manifest.weights])}"
+        )
     wanted = set(reachable or manifest.weights) - set(options.without)
     asked = [party for party in manifest.parties if party in wanted]
     federation = Federation(grid, asked, model.settings, options.timeout)

@@ -7,7 +7,7 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from flwr_vfl.errors import PartyError
-from flwr_vfl.protocol.envelope import ProtocolVersionError, parse_header
+from flwr_vfl.protocol.envelope import ProtocolVersionError, features_of, parse_header
 from flwr_vfl.protocol.messages import Greeting, Hello
 from flwr_vfl.protocol.refusals import Refusal
 from flwr_vfl.protocol.wire import address, pack, unpack
@@ -33,6 +33,8 @@ class Roster:
     ----------
     unanswered : dict
         The node of each greeting that is on its way, by the message's id.
+    features : dict
+        What each node offered in its greeting.
     rivals : dict
         For a party, a second node that claimed its name. A SuperLink lists a killed node for
         another minute, so that is a restart unless the first node answers again.
@@ -52,6 +54,7 @@ class Roster:
         self.names: dict[int, str] = {}
         self.unanswered: dict[str, int] = {}
         self.rivals: dict[str, int] = {}
+        self.features: dict[int, set[str]] = {}
         self._asked_at: dict[int, float] = {}
         self._started_at: dict[int, str] = {}
 
@@ -64,6 +67,10 @@ class Roster:
         self._asked_at.pop(node, None)
         if party in self.rivals:
             self._seat(party, self.rivals.pop(party))
+
+    def recall(self, party: str, node: int) -> None:
+        """Believe again that the party is on `node`, after a late reply from there."""
+        self.nodes.setdefault(party, node)
 
     def call(self) -> None:
         """Greet every node that is not known to be a party, and has no greeting on its way."""
@@ -95,6 +102,7 @@ class Roster:
             self._silent(node)
         if party is None:
             return
+        self.features[node] = features_of(reply.content)
         if party not in self.nodes:
             self._seat(party, node)
         elif self.nodes[party] == node and party in self.rivals:
@@ -127,7 +135,7 @@ class Roster:
 
     def _greet(self, node: int) -> None:
         self._asked_at[node] = time.monotonic()
-        message = address(pack(Hello()), Hello.message_type, node)
+        message = address(pack(Hello()), Hello.message_type, node, self._timeout)
         if id_ := next(iter(self._grid.push_messages([message])), ""):
             self.unanswered[id_] = node
         else:

@@ -118,7 +118,7 @@ def checked_parties(parties: Sequence[str], settings: StrategySettings) -> list[
     for name in names:
         if not re.fullmatch(NAME_PATTERN, name) or name == OWN_FEATURES:
             raise InputError(
-                f"'{name}' cannot name a party. Use up to 64 letters, digits, spaces, dots, "
+                f"{name!r:.80} cannot name a party. Use up to 64 letters, digits, spaces, dots, "
                 f"hyphens and underscores, with no dot at the end, and not '{OWN_FEATURES}'; as in "
                 "--party NAME=FILE."
             )
@@ -127,5 +127,7 @@ def checked_parties(parties: Sequence[str], settings: StrategySettings) -> list[
             raise InputError(f"Two parties are named '{name}'. Name each, as in --party NAME=FILE.")
     for key, named in (("trusted", settings.trusted), ("pins", settings.pins)):
         for name in set(named) - {*names, OWN_FEATURES}:
-            raise InputError(f"'{key}' names '{name}', which is no party. {suggest(name, names)}")
+            raise InputError(
+                f"'{key}' names {name!r:.80}, which is no party. {suggest(name, names)}"
+            )
     return names

@@ -4,6 +4,7 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,14 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from flwr_vfl import storage
 from flwr_vfl.data.labels import read_labels
-from flwr_vfl.errors import InputError, PartyError
+from flwr_vfl.errors import InputError, PartyError, explain_memory
 from flwr_vfl.protocol.messages import Embeddings, Finish, Step
 from flwr_vfl.strategies import logger
 from flwr_vfl.strategies.arrivals import Screen, read_embeddings
 from flwr_vfl.strategies.closing import close_training
 from flwr_vfl.strategies.defenses import build_hooks
 from flwr_vfl.strategies.federation import Federation
-from flwr_vfl.strategies.model import model_folder, tensor_like
+from flwr_vfl.strategies.model import is_finished, model_folder, tensor_like
 from flwr_vfl.strategies.opening import open_training
 from flwr_vfl.strategies.pipeline import Pipeline
 from flwr_vfl.strategies.rows import JobRows
@@ -56,6 +57,8 @@ class VerticalStrategy(Strategy):
     ----------
     metrics : dict
         After `start`, what the model's ``metrics.json`` holds.
+    after_saving : callable
+        Writes whatever else a finished training needs. Until it returns, a rerun resumes.
     """
 
     _session: Session
@@ -70,6 +73,7 @@ class VerticalStrategy(Strategy):
         self._labels, self._store = labels, Path(store).expanduser()
         self._folder = model_folder(self._store, self.settings.model)
         self._own_reply: dict[str, Embeddings] = {}
+        self.after_saving: Callable[[], None] = lambda: None
 
     def summary(self) -> None:
         """Log what is about to be trained."""
@@ -111,10 +115,12 @@ class VerticalStrategy(Strategy):
         self.metrics = metrics | self._totals()
         storage.save_json(self._folder / "metrics.json", "metrics", self.metrics)
         model.save(self._folder)
+        self.after_saving()
         session.checkpoint.unlink()
         session.head = model.head
         return MetricRecord(metrics["test"])
 
+    @explain_memory()
     def start(
         self,
         grid: Grid,
@@ -142,7 +148,10 @@ class VerticalStrategy(Strategy):
             the final head changes only in the last round.
         """
         self.summary()
-        result = Result()
+        result, name = Result(), self.settings.model
+        busy = f"Another training is writing {self._folder}. Wait for it, or set another 'model'."
+        lock = ExitStack()
+        lock.enter_context(storage.locked(self._store / "models" / f".{name}.lock", busy))
         try:
             self._open(grid, initial_arrays or ArrayRecord(), num_rounds, timeout)
             session, deliver = self._session, self._federation.deliver
@@ -168,6 +177,8 @@ class VerticalStrategy(Strategy):
                 raise
             hint = "The training is checkpointed: run it again to resume."
             raise PartyError(f"{error} {hint}", error.party, error.code) from None
+        finally:
+            lock.close()
 
     def _train_round(self, number: int, result: Result, config: ConfigRecord, grid: Grid) -> None:
         session, loss = self._session, math.nan
@@ -188,7 +199,7 @@ class VerticalStrategy(Strategy):
         settings, self._began = self.settings, time.monotonic()
         if rounds < 1:
             raise InputError("The number of rounds must be at least 1.")
-        if (self._folder / "manifest.json").exists():
+        if is_finished(self._folder):
             raise InputError(
                 f"{self._folder} already holds a model. Choose another name with 'model'."
             )

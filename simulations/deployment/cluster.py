@@ -1,27 +1,39 @@
 """Stock Flower processes on loopback, with TLS and node authentication.
 
-They are started as ``flwr-vfl new`` tells each side to, each in its own folder.
+Each side runs the very commands in the README that ``flwr-vfl new`` wrote, in its own folder.
 """
 
 import contextlib
-import json
 import os
+import re
+import shlex
+import shutil
 import signal
 import socket
 import subprocess
 import sysconfig
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
-import tomli_w
-
 from flwr_vfl.runtimes.quiet import QUIET
-from simulations.deployment.credentials import HOST, write_certificate, write_node_key
 
 LINK = "superlink"
+_HOST = "127.0.0.1"
 _LONGEST_WAIT_SECONDS = 900
+
+
+def free_port() -> int:
+    """Return a port on loopback that nothing listens on."""
+    with socket.create_server((_HOST, 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def shell_blocks(markdown: str) -> list[str]:
+    """Return a page's blocks of shell commands."""
+    return [block.strip() for block in re.findall(r"^```sh\n(.*?)^```", markdown, re.M | re.S)]
 
 
 class Cluster:
@@ -31,12 +43,16 @@ class Cluster:
     ----------
     processes : dict
         By name. Each leads a process group, and writes to ``logs/NAME.log``.
+    environment : dict
+        Further variables for the processes that are started from now on.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.holder = folder, folder / "label-holder"
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
-        self._ports: dict[str, int] = {}
+        self.environment: dict[str, str] = {}
+        self.ports: dict[str, int] = defaultdict(free_port)
+        self._blocks = shell_blocks((folder / "README.md").read_text())
 
     def __enter__(self) -> Self:
         return self
@@ -45,81 +61,80 @@ class Cluster:
         for name in list(self.processes):
             self.kill(name)
 
+    def command(self, text: str) -> str:
+        """Return the README's first block that has `text`."""
+        return next(block for block in self._blocks if text in block)
+
     def start_link(self) -> None:
         """Start the SuperLink, and return once it listens."""
         if not (self.holder / "ca.crt").exists():
-            write_certificate(self.holder)
-        connection = {"address": self._address, "root-certificates": str(self.holder / "ca.crt")}
-        config = tomli_w.dumps({"superlink": {"default": "vfl", "vfl": connection}})
-        (self._home(self.folder) / "config.toml").write_text(config)
-        self.start(
-            LINK,
-            self.holder,
-            *("flower-superlink", "--host", HOST, "--port", str(self._port(LINK))),
-            *("--ssl-ca-certfile", "ca.crt", "--ssl-certfile", "server.pem"),
-            *("--ssl-keyfile", "server.key", "--database", "superlink.db"),
-            *("--enable-supernode-auth", "--disable-runtime-dependency-installation"),
-        )
-        self.wait_until(lambda: _listens(self._port(LINK)), LINK)
+            self.call(self.command("openssl"), self.holder)
+        self.start(LINK, self.holder, command := self.command("flower-superlink"))
+        port = int(re.findall(r"--port (\d+)", command)[0])
+        self.wait_until(lambda: _listens(port), LINK)
 
     def register(self, party: str) -> int:
         """Register a party's key with the SuperLink, and return its node's id."""
-        key = self._keyed(party) / "node-key.pub"
-        _, output = self.call("flwr", "supernode", "register", str(key), "vfl", "--format", "json")
-        return int(json.loads(output)["node-id"])
+        self._keyed(party)
+        lines = self.command("supernode register").splitlines()
+        output = self.call(next(line for line in lines if f"/{party}/" in line), self.folder)
+        return int(re.findall(r"SuperNode (\d+)", output)[0])
 
-    def start_node(self, name: str, *, serve: bool = False) -> None:
-        """Start a SuperNode in ``parties/NAME``. Without a ``party.toml`` there, it is no party.
+    def start_node(self, name: str, *, serve: bool = False, flags: str = "") -> None:
+        """Start a SuperNode in ``parties/NAME``, with further `flags`.
 
         Parameters
         ----------
         serve : bool
             Whether ``flwr-vfl serve`` answers for the node, instead of the run's bundle.
         """
-        folder, port = self._keyed(name), str(self._port(name))
-        if serve:
-            mode = ["--isolation", "process"]
-            if f"{name}-serve" not in self.processes:
-                self.start(
-                    f"{name}-serve", folder, "flwr-vfl", "serve", "party.toml", "--port", port
-                )
-        else:
-            is_party = (folder / "party.toml").exists()
-            mode = ["--node-config", 'vfl-party="party.toml"'] if is_party else []
-        self.start(
-            name,
-            folder,
-            *("flower-supernode", "--superlink", self._address, "--host", HOST, "--port", port),
-            *("--root-certificates", str(self.holder / "ca.crt")),
-            *("--auth-supernode-private-key", "node-key", *mode),
-        )
+        folder = self._keyed(name)
+        command = self.command("--isolation process" if serve else "--node-config")
+        self.start(name, folder, f"{command} --port {self.ports[name]} {flags}")
+        if serve and f"{name}-serve" not in self.processes:
+            self.start_serving(name, flags)
 
-    def submit(self, name: str, app: str = "app", **config: str) -> None:
+    def start_serving(self, name: str, flags: str = "") -> None:
+        """Start ``flwr-vfl serve`` for a party's node, as the process ``NAME-serve``."""
+        command = f"{self.command('flwr-vfl serve')} --port {self.ports[name]} {flags}"
+        self.start(f"{name}-serve", self.folder / "parties" / name, command)
+
+    def submit(self, name: str, **config: str) -> None:
         """Start ``flwr-vfl run`` as the process `name`."""
-        chosen = [f'--run-config={key}="{value}"' for key, value in config.items()]
-        self.start(name, self.folder, "flwr-vfl", "run", app, "vfl", *chosen)
+        chosen = shlex.quote(" ".join(f'{key}="{value}"' for key, value in config.items()))
+        flags = f" --run-config {chosen}" if config else ""
+        self.start(name, self.folder, self.command("flwr-vfl run") + flags)
 
-    def run(self, app: str = "app", **config: str) -> tuple[int, str]:
+    def run(self, **config: str) -> tuple[int, str]:
         """Run the app to its end, and return the command's exit status and output."""
-        self.submit("run", app, **config)
+        self.submit("run", **config)
         return self.finish("run")
 
-    def call(self, *command: str) -> tuple[int, str]:
-        """Run one of the label holder's commands, and return its exit status and output."""
-        self.start("command", self.folder, *command)
-        return self.finish("command")
+    def call(self, command: str, folder: Path) -> str:
+        """Run shell commands that have to succeed, and return their output."""
+        self.start("command", folder, command)
+        status, output = self.finish("command")
+        if status:
+            raise ChildProcessError(f"{command} failed:\n{output}")
+        return output
 
-    def start(self, name: str, folder: Path, *command: str) -> None:
-        """Start `command` in `folder`, with a Flower home of that folder's own."""
+    def start(self, name: str, folder: Path, command: str) -> None:
+        """Start shell commands in `folder`. Each side has a home folder of its own."""
         path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
-        own = {"PATH": path, "FLWR_HOME": str(self._home(folder)), "no_proxy": HOST}
-        own["FLWR_LOG_LEVEL"] = "INFO"  # Progress is read off the logs.
+        home = self.holder if folder == self.folder else folder
+        # Progress is read off the logs.
+        own = {"PATH": path, "HOME": str(home), "FLWR_LOG_LEVEL": "INFO"}
+        inherited = {
+            key: value
+            for key, value in os.environ.items()
+            if key != "FLWR_HOME" and not key.lower().endswith("_proxy")
+        }
         (self.folder / "logs").mkdir(exist_ok=True)
         with (self.folder / "logs" / f"{name}.log").open("wb") as log:
             self.processes[name] = subprocess.Popen(
-                command,
+                ["bash", "-ec", command],
                 cwd=folder,
-                env=os.environ | QUIET | own,
+                env=inherited | QUIET | own | self.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -155,30 +170,14 @@ class Cluster:
         """Wait until the SuperLink has let a node in."""
         self.wait_until(lambda: "SuperNode ID" in self.output(name), name)
 
-    @property
-    def _address(self) -> str:
-        return f"{HOST}:{self._port(LINK)}"
-
-    def _port(self, name: str) -> int:
-        while name not in self._ports:
-            with socket.create_server((HOST, 0)) as probe:
-                if (port := probe.getsockname()[1]) not in self._ports.values():
-                    self._ports[name] = port
-        return self._ports[name]
-
     def _keyed(self, name: str) -> Path:
         folder = self.folder / "parties" / name
         if not (folder / "node-key").exists():
-            folder.mkdir(exist_ok=True)
-            write_node_key(folder)
+            self.call(self.command("ssh-keygen"), folder)
+            shutil.copy(self.holder / "ca.crt", folder)
         return folder
-
-    @staticmethod
-    def _home(folder: Path) -> Path:
-        (folder / ".flwr").mkdir(exist_ok=True)
-        return folder / ".flwr"
 
 
 def _listens(port: int) -> bool:
     with socket.socket() as probe:
-        return probe.connect_ex((HOST, port)) == 0
+        return probe.connect_ex((_HOST, port)) == 0

@@ -22,7 +22,7 @@ from simulations.deployment.launching import deployed, renew_stores, run_or_exit
 from simulations.federations import print_row
 
 _STOCK, _SERVED = "stock", "served"
-_ROUNDS = 3
+_ROUNDS = 4
 _RESTART_SECONDS = 10
 
 
@@ -38,6 +38,26 @@ def _kill_supernode(cluster: Cluster) -> None:
             cluster.kill(_STOCK)
 
 
+def _kill_serve(cluster: Cluster, *, during: bool) -> None:
+    """Kill ``flwr-vfl serve``, and start it again once the label holder has noticed."""
+    name, store = f"{_SERVED}-serve", cluster.folder / "parties" / _SERVED / "store"
+    if during:
+        # A party saves a request's number before it starts to work on it.
+        (turn,) = store.glob("models/*/turn.safetensors")
+        before = turn.stat().st_mtime_ns
+        while turn.stat().st_mtime_ns == before:
+            time.sleep(0.001)
+    else:
+        sent = cluster.output(_SERVED).count("Sent successfully")
+        cluster.wait_until(lambda: cluster.output(_SERVED).count("Sent successfully") > sent, name)
+    cluster.kill(name)
+    began = time.monotonic()
+    cluster.wait_until(lambda: "Looking for it again" in cluster.output("run"), "run")
+    noticed = next(line for line in cluster.output("run").splitlines() if "Looking for" in line)
+    print(f"After {time.monotonic() - began:.0f} s: {noticed}")
+    cluster.start_serving(_SERVED)
+
+
 def _kill_server_app(cluster: Cluster) -> None:
     os.kill(server_app_pid(cluster), signal.SIGKILL)
 
@@ -49,6 +69,8 @@ def _kill_superlink(cluster: Cluster) -> None:
 
 _CRASHES: dict[str, Callable[[Cluster], None]] = {
     "supernode": _kill_supernode,
+    "serve-between": lambda cluster: _kill_serve(cluster, during=False),
+    "serve-during": lambda cluster: _kill_serve(cluster, during=True),
     "serverapp": _kill_server_app,
     "superlink": _kill_superlink,
 }

@@ -11,7 +11,7 @@ from flwr_vfl.jobs.job import secret_of
 from flwr_vfl.jobs.label_holder import DEFAULT_FILE
 from flwr_vfl.jobs.scaffold import write_deployment
 from flwr_vfl.settings import read_toml
-from simulations.deployment.cluster import Cluster
+from simulations.deployment.cluster import Cluster, free_port
 
 
 @contextmanager
@@ -23,7 +23,7 @@ def deployed(job: Job, served: Container[str] = ()) -> Iterator[Cluster]:
     served : container of str
         The parties that run ``flwr-vfl serve``. The others run the bundle's code.
     """
-    write_deployment(job, "127.0.0.1:8000")
+    write_deployment(job, f"localhost:{free_port()}")
     renew_stores(job)
     with Cluster(job.out) as cluster:
         file = cluster.holder / DEFAULT_FILE

@@ -3,6 +3,7 @@
 import io
 import shlex
 import zipfile
+from pathlib import Path
 
 import pytest
 from flwr.app import Context, RecordDict
@@ -14,9 +15,11 @@ from flwr_vfl.cli import main
 from flwr_vfl.clients.app import add_file_handlers
 from flwr_vfl.clients.config import load_party
 from flwr_vfl.clients.settings import PRESETS
+from flwr_vfl.jobs.instructions import instructions
 from flwr_vfl.protocol.envelope import MATCH
 from flwr_vfl.runtimes.local import LocalGrid
 from flwr_vfl.settings import read_toml
+from simulations.deployment.cluster import shell_blocks
 from tests.federations import record, tables, write
 
 NEW = "new --labels labels.csv --target y --party a.csv --party 'my shop=b.csv' --out out"
@@ -141,3 +144,27 @@ def test_a_party_can_tighten_the_preset_that_was_written_for_it(tmp_path, monkey
     file.write_text(file.read_text().replace("moderate", "strict"))
     party = load_party(file).party
     assert (party.noise, party.max_versions) == (PRESETS["strict"]["noise"], 50)
+
+
+def test_the_manual_gives_the_commands_that_new_prints_with_serve_first():
+    printed = shell_blocks(instructions(["bank", "shop"], "vfl.example.org:8000"))
+    manual = shell_blocks((Path(__file__).parents[2] / "docs/deployment.md").read_text())
+    assert [block for block in manual if block in printed] == printed
+    nodes = [block for block in printed if block.startswith("flower-supernode")]
+    assert "--isolation process" in nodes[0]
+
+
+@pytest.mark.parametrize("name", ["x" * 300, "red\x1b[31m\x07"], ids=["long", "control"])
+@pytest.mark.parametrize("verb", ["train --out model", "check", "new --out new"])
+def test_a_bad_name_is_refused_briefly_and_printably(out, capsys, verb, name):
+    capsys.readouterr()
+    assert command(f"{verb} --labels labels.csv --target y --party '{name}=a.csv'") == 2
+    message = capsys.readouterr().err.strip()
+    assert "cannot name a party" in message
+    assert message.isprintable()
+    assert len(message) < 300
+
+
+def test_an_unknown_key_gets_no_far_fetched_suggestion(out, capsys):
+    assert command(f"{NEW}2 --set calibrate=true") == 2
+    assert "Did you mean" not in capsys.readouterr().err

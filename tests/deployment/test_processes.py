@@ -8,15 +8,16 @@ import tomli_w
 
 import flwr_vfl
 from flwr_vfl import storage
+from flwr_vfl.jobs import submission
 from flwr_vfl.jobs.scaffold import write_deployment
 from flwr_vfl.settings import read_toml
-from simulations.deployment.cluster import Cluster
+from simulations.deployment.cluster import Cluster, free_port
 from simulations.deployment.launching import renew_stores
 from tests.federations import make_job, tables, write
 
 # If a node ever imports the bundle's code, this leaves a file in the node's folder.
 TELLTALE = 'open("ran-the-bundle", "w").close()\n'
-SERVED = ("b", "c")
+pytestmark = pytest.mark.slow
 
 
 def edit(file, **keys):
@@ -41,7 +42,7 @@ def job(keys, tmp_path_factory):
 @pytest.fixture(scope="module")
 def cluster(job):
     """A deployment that has trained. The party a runs the bundle, and the others serve."""
-    write_deployment(job, "127.0.0.1:8000")
+    write_deployment(job, f"localhost:{free_port()}")
     renew_stores(job)
     with (job.out / "app" / "client_app.py").open("a") as file:
         file.write(TELLTALE)
@@ -49,8 +50,13 @@ def cluster(job):
         cluster.start_link()
         pins = {name: cluster.register(name) for name in job.names}
         edit(cluster.holder / "label-holder.toml", pins={"a": pins["a"]})
-        for name in job.names:
-            cluster.start_node(name, serve=name in SERVED)
+        cluster.start_node("a")
+        (job.out / "parties/b/secret").write_text("for the node and flwr-vfl serve alone")
+        cluster.start_node("b", serve=True, flags="--superexec-auth-secret-file secret")
+        # Nothing listens there, so c answers only if it reaches its node directly.
+        cluster.environment = {"HTTP_PROXY": f"http://127.0.0.1:{free_port()}"}
+        cluster.start_node("c", serve=True)
+        cluster.environment = {}
         for name in job.names:
             cluster.wait_until_joined(name)
         status, output = cluster.run()
@@ -89,6 +95,14 @@ def test_a_party_that_serves_never_runs_the_bundle(cluster):
     assert [path.parent.name for path in cluster.folder.rglob("ran-the-bundle")] == ["a"]
 
 
+def test_serve_says_when_the_node_wants_a_secret(cluster):
+    command = f"flwr-vfl serve party.toml --port {cluster.ports['b']}"
+    cluster.start("secretless", cluster.folder / "parties" / "b", command)
+    status, output = cluster.finish("secretless")
+    assert (status, "Waiting" in output) == (2, False)
+    assert "--superexec-auth-secret-file" in output
+
+
 def test_an_unregistered_node_cannot_join(cluster):
     (cluster.folder / "parties" / "stranger").mkdir()
     shutil.copy(cluster.folder / "parties/a/party.toml", cluster.folder / "parties/stranger")
@@ -104,3 +118,16 @@ def test_a_failed_run_ends_with_its_reason_and_a_status(cluster):
     assert "Error: The run failed:" in output
     assert "already holds a model" in output
     assert "Traceback" not in output
+
+
+def test_a_run_that_cannot_start_is_reported(job, tmp_path, monkeypatch):
+    write_deployment(job.model_copy(update={"out": tmp_path}), f"localhost:{free_port()}")
+    readme = tmp_path / "README.md"
+    spoilt = readme.read_text().replace(",IP:127.0.0.1", "").replace('"127.0.0.1:', '"localhost:')
+    readme.write_text(spoilt)
+    monkeypatch.setattr(submission, "_START_SECONDS", 1)
+    with Cluster(tmp_path) as cluster:
+        cluster.start_link()
+        monkeypatch.setenv("FLWR_HOME", str(cluster.holder / ".flwr"))
+        with pytest.raises(flwr_vfl.VflError, match=r"did not start.*add IP:127\.0\.0\.1"):
+            submission.submit(str(tmp_path / "app"), "vfl", [], print)

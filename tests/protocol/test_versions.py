@@ -40,7 +40,7 @@ FIELDS = {
 }
 REFUSALS = """
 FAILED MALFORMED PROTOCOL BAD_DATA UNKNOWN_DATASET DATA_CHANGED UNKNOWN_MODEL OTHER_MODEL FINISHED
-LATE LOST_STATE NOT_ALLOWED TOO_MANY_IDS RELEASE_LIMIT NEEDS_PRIVATE_MATCHING TOO_LARGE
+LATE LOST_STATE NOT_ALLOWED TOO_MANY_IDS RELEASE_LIMIT NEEDS_PRIVATE_MATCHING TOO_LARGE PENDING
 """
 # For each file: its kind, its fields, and its tensors' names up to the first slash.
 LAYOUT = {
@@ -138,7 +138,7 @@ def test_the_files_of_a_default_training(tmp_path, quick):
                 continue
             assert fields.pop("format_version") == storage.FORMAT_VERSION == 2
             groups = " ".join(sorted({key.partition("/")[0] for key in tensors}))
-            kind = fields.pop("kind")
+            kind, _ = fields.pop("kind"), fields.pop("checksum")
             if not name.endswith("version-N.safetensors") or fields["epoch"]:
                 layout[re.sub("^parties/.", "party", name)] = (kind, " ".join(fields), groups)
             for key in (key for key in tensors if kind == "model" and key.startswith("hooks/")):

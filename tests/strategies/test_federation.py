@@ -1,11 +1,13 @@
 """What the label holder does about each single thing that can go wrong with a party."""
 
 import shutil
+import threading
 
 import pytest
 from flwr.app import Error, Message
 
 from flwr_vfl import VflError, predict_on_grid
+from flwr_vfl.clients.polling import PollingApp
 from flwr_vfl.errors import PartyError
 from flwr_vfl.jobs.job import strategy_of
 from flwr_vfl.protocol import envelope
@@ -165,3 +167,78 @@ def test_the_text_of_a_partys_error_is_never_shown(network, code, caplog):
     with pytest.raises(PartyError, match="party 'b'") as caught:
         train(network, patience=5)
     assert "CELL VALUE" not in str(caught.value) + caplog.text
+
+
+def test_a_reply_after_the_timeout_still_counts(network):
+    def on_request(message):
+        is_step = message.metadata.message_type == envelope.STEP
+        network.later(30 * is_step, network.answer, message)
+
+    network.on_request = on_request
+    strategy = strategy_of(network.job)
+    strategy.start(network, num_rounds=2, timeout=20)
+    assert strategy.metrics["parties"]["b"]["rounds"] == 2
+    steps = {
+        m.metadata.message_id for m in network.sent if m.metadata.message_type == envelope.STEP
+    }
+    assert len(steps) > 4
+    assert len(steps & set(network._replies)) < 3
+
+
+def test_a_message_lives_as_long_as_it_is_waited_for(network):
+    strategy_of(network.job).start(network, num_rounds=1, timeout=200_000)
+    assert min(message.metadata.ttl for message in network.sent) > 200_000
+
+
+def test_a_message_that_a_proxy_refuses_is_called_too_large(network):
+    push = network.push_messages
+    network.push_messages = lambda m: [] if m[0].metadata.message_type == envelope.STEP else push(m)
+    with pytest.raises(PartyError, match=r"party 'a' was refused as too large \(HTTP 413\)"):
+        train(network)
+    assert network.now < 10
+
+
+def serving(network, name, gate=None):
+    """Put a party behind `PollingApp`, as ``flwr-vfl serve`` does. Its steps wait for `gate`."""
+    node = network.nodes[network.node_of(name)]
+    app = node.app
+
+    def slow(message, context):
+        if gate and message.metadata.message_type == envelope.STEP:
+            gate.wait()
+        return app(message, context)
+
+    node.app = PollingApp(slow, seconds=0.01)
+
+
+def test_a_dead_serve_is_noticed_in_minutes_though_its_node_lives(network):
+    serving(network, "b")
+
+    def on_request(message):
+        is_step = message.metadata.message_type == envelope.STEP
+        if dead or (is_step and network.party_of(message) == "b"):
+            dead.append(message)
+        if message not in dead or network.party_of(message) == "a":
+            network.answer(message)
+
+    dead, network.on_request = [], on_request
+    with pytest.raises(PartyError, match="party 'b': it went silent, so its 'flwr-vfl serve'"):
+        train(network, patience=60)
+    assert network.now < 240
+
+
+def test_a_serve_that_is_only_slow_is_waited_for_and_asked_once(network, caplog):
+    serving(network, "b", gate := threading.Event())
+    network.later(1500, gate.set)
+    network.on_request = lambda message: network.later(45, network.answer, message)
+    assert train(network, rounds=1, patience=60)["parties"]["b"]["in_model"]
+    kinds = [m.metadata.message_type for m in network.sent if network.party_of(m) == "b"]
+    assert (kinds.count(envelope.STEP), kinds.count(envelope.POLL) > 20) == (1, True)
+    assert "Looking for it again" not in caplog.text
+
+
+def test_a_label_holder_that_cannot_poll_is_never_told_to(network, monkeypatch):
+    serving(network, "b")
+    monkeypatch.setattr("flwr_vfl.strategies.roster.features_of", lambda content: set())
+    train(network)
+    assert envelope.POLL not in {message.metadata.message_type for message in network.sent}
