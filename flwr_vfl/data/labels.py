@@ -182,7 +182,14 @@ def _labelled_rows(table: Table, targets: list[str], options: LabelOptions) -> R
     """Return the rows that have every target, in the order of their ids."""
     labelled = np.ones(len(table), bool)
     for name in targets:
-        labelled &= is_labelled(table, name) & ~_is_placeholder(table, name, options)
+        coded = _is_placeholder(table, name, options)
+        labelled &= is_labelled(table, name) & ~coded
+        left = cells.take(table.columns[name], np.flatnonzero(labelled))
+        if coded.any() and len(cells.distinct(left)[0]) < 2:
+            raise InputError(
+                f"{table.name}: without its placeholders, '{name}' has at most one value. If they "
+                "are meant for other columns, list them by column under 'placeholders'."
+            )
         if not labelled.any():
             raise InputError(
                 f"{table.name}: no row has a label in '{name}'. Fill it, or name another target."

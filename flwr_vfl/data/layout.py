@@ -35,8 +35,13 @@ def check_layout(
     first = [header.strip() for header in headers[:50]]
     is_value = read_numbers(pa.array(first)).valid | ~np.isnan(read_dates(first, "dmy"))
     recurs = [cell in sample for cell, sample in zip(first, samples, strict=True)]
-    is_numbered = first == [str(position) for position in range(len(first))]
-    if not is_numbered and 2 * (is_value | np.array(recurs)).sum() >= len(first):
+    # pandas names columns 0, 1, 2. In a labels file, "0,1" may as well be the first row.
+    is_numbered = first == [str(position) for position in range(len(first))] and not (
+        len(first) == 2 and recurs[1]
+    )
+    # Columns may be named after years or days, but a word above the first one's numbers is a name.
+    is_named = not is_value[0] and read_numbers(pa.array(samples[0], pa.string())).valid.any()
+    if not (is_numbered or is_named) and 2 * (is_value | np.array(recurs)).sum() >= len(first):
         raise InputError(
             f"{name}: it seems to have no header: its first row is {listing(first, 4)}. Add a "
             "first row that names the columns, the id among them."

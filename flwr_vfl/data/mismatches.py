@@ -12,6 +12,7 @@ from flwr_vfl.data.table import Table
 # Below this share of the existing matches, a few look-alike ids are probably different rows.
 _WORTH_SAYING = 0.01
 _SAMPLE = 200
+_MORE_MATCHES = 1.1
 _LONG_NUMBER = re.compile(r"\d{7,}(\.0+)?|\d([.,]\d+)?[eE]\+?\d\d?")
 
 
@@ -76,12 +77,14 @@ def _is_garbled(table: Table, own: Sequence[str], others: Sequence[str]) -> bool
 
 
 def _other_column(table: Table, wanted: Sequence[str], matched: int) -> str | None:
-    """Name a column of `table` that has far more of the ids `wanted` than its id column has."""
+    """Name a unique column of `table` that has more of the ids `wanted` than its id column."""
     forms = set(map(normalize_id, wanted))
     for name, column in table.columns.items():
         words = cells.as_text(column[:: 1 + len(column) // _SAMPLE]).to_pylist()
         found = len(set(map(normalize_id, words)) & forms) / len(words) * len(table)
-        if found > max(2 * matched, min(len(table), len(forms)) / 2):
+        if found <= max(_MORE_MATCHES * matched, min(len(table), len(forms)) / 2):
+            continue
+        if len(cells.distinct(column)[0]) == len(table):
             return (
                 f"The column {quote(name)} of {table.name} holds the other side's ids. If it is "
                 f'the one to match on, set id = "{name}" for that file.'

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
-from datetime import date, timedelta
+from datetime import date
 
 import numpy as np
 import pyarrow as pa
@@ -17,10 +17,14 @@ from flwr_vfl.errors import InputError
 _SAMPLE = 20_000
 _MOST_AT_EACH_END = 8
 _FEWEST_ROWS, _SMALLEST_SHARE = 3, 0.001
+# A code that fills this share of the rows is found behind a few stray values, such as typos.
+_COMMON_SHARE, _STRAY_SHARE = 0.05, 0.01
 # In units of the range that the middle 90% of the other values span.
 _DISTANCE = 2.0
 # A few price tiers, say, may lie further apart.
 _FEW_VALUES, _DISTANCE_FROM_FEW = 8, 15.0
+# Among amounts that are never negative, these are codes however near they lie.
+_NEGATIVE_CODES = [1 - 10**digits for digits in range(2, 12)]
 
 
 def find_placeholders(values: Floats) -> tuple[float, ...]:
@@ -31,15 +35,21 @@ def find_placeholders(values: Floats) -> tuple[float, ...]:
     )
     if len(distinct) < 3:
         return ()
-    gaps, repeats = np.diff(distinct), counts >= max(_FEWEST_ROWS, _SMALLEST_SHARE * counts.sum())
+    total, gaps = counts.sum(), np.diff(distinct)
+    repeats = counts >= max(_FEWEST_ROWS, _SMALLEST_SHARE * total)
 
-    def cuts(gaps: Floats, repeats: np.ndarray) -> list[int]:
+    def cuts(end: slice) -> list[int]:
         """Return how many values at one end could be codes: a wide gap follows them."""
-        wide = np.flatnonzero(gaps[:_MOST_AT_EACH_END] > _DISTANCE * gaps.min()) + 1
-        return [0, *(cut for cut in wide.tolist() if repeats[:cut].any())]
+        common = int((counts[end] >= _COMMON_SHARE * total).argmax())
+        start = common if counts[end][:common].sum() <= _STRAY_SHARE * total else 0
+        near = {*range(_MOST_AT_EACH_END), *range(start, start + _MOST_AT_EACH_END)}
+        wide = near.intersection(np.flatnonzero(gaps[end] > _DISTANCE * gaps.min()).tolist())
+        return [0, *(last + 1 for last in sorted(wide) if repeats[end][: last + 1].any())]
 
     choices: list[Floats] = []
-    for low, high in itertools.product(cuts(gaps, repeats), cuts(gaps[::-1], repeats[::-1])):
+    if repeats[0] and distinct[0] in _NEGATIVE_CODES and distinct[1] >= 0:
+        choices.append(distinct[:1])
+    for low, high in itertools.product(cuts(np.s_[:]), cuts(np.s_[::-1])):
         stop = len(distinct) - high
         if stop - low < 2 or not (low or high):
             continue
@@ -72,5 +82,7 @@ def read_codes(declared: Iterable[str], parser: Parser, source: str) -> list[flo
 def spell(codes: Iterable[float], is_date: bool = False) -> str:
     """Return the codes as a user would write them."""
     if is_date:
-        return ", ".join(str(date(1970, 1, 1) + timedelta(days=code // 1)) for code in codes)
+        # The last microsecond of 9999 rounds up to the next year.
+        days = (min(code // 1, (date.max - date(1970, 1, 1)).days) for code in codes)
+        return ", ".join(str(np.datetime64(int(day), "D")) for day in days)
     return ", ".join(f"{code:.15g}" for code in codes)

@@ -19,7 +19,7 @@ from flwr_vfl.randomness import seeded
 
 _BINARY_NOISE = 0.8
 _BINARY_FEATURE_SIZE = 0.025, 0.125
-_STEPS_BETWEEN_CHECKS = 25
+_STEPS_BETWEEN_CHECKS, _EARLY_STEPS = 25, 10
 _MAX_STEPS_BETWEEN_CHECKS = 150
 
 
@@ -64,11 +64,15 @@ def fit_head(
         for check in range(checks):
             set_learning_rate(optimizer, 1 - check / checks)
             batches = draw_batches(len(features), size, generator, at_least=steps)
-            step_head(head, optimizer, task, train, batches[:_MAX_STEPS_BETWEEN_CHECKS], noise)
-            if len(validation[0]):
-                loss = task.risk(forward_frozen(head, validation[0]), validation[1])
-                if loss < best_loss:
-                    best_loss, best_state = loss, copy.deepcopy(head.state_dict())
+            batches = batches[:_MAX_STEPS_BETWEEN_CHECKS]
+            # Where the signal is weak, a regression is at its best after a few steps.
+            stride = _EARLY_STEPS if task.is_regression and not check else len(batches)
+            for start in range(0, len(batches), max(1, stride)):
+                step_head(head, optimizer, task, train, batches[start : start + stride], noise)
+                if len(validation[0]):
+                    loss = task.risk(forward_frozen(head, validation[0]), validation[1])
+                    if loss < best_loss:
+                        best_loss, best_state = loss, copy.deepcopy(head.state_dict())
     if best_state is not None:
         head.load_state_dict(best_state)
     head.eval()

@@ -15,6 +15,8 @@ from flwr_vfl.errors import InputError
         ("7,0,0,1.5\n8,0,0,2.5\n", "no header: its first row is '7', '0'"),
         ("a7,Oslo,yes\na8,Oslo,no\na9,Rome,yes\n", "no header"),
         ("id\x01v\n1\x015\n2\x016\n", r'Set separator = "\\u0001"'),
+        ("0,1\n1,0\n2,1\n", "no header"),
+        ("customer,2021,2022\n1,5,6\n", "no id column"),
         ("id::v\n1::5\n2::6\n", "separator '::'"),
         ("id,v\n1,5\n ,6\n", "id is empty on line 3"),
         ("customer_id,v\n1,5\n", "no id column 'id'. Did you mean 'customer_id'"),

@@ -61,3 +61,15 @@ def test_the_column_that_has_the_other_sides_ids_is_named(read):
     two = read("id,account,v\n" + "".join(f"{row},{row + 500:05d},1\n" for row in range(400)))
     assert 'set id = "account"' in explain_mismatch(plain, two)
     assert 'set id = "account"' in explain_mismatch(two, plain)
+
+
+def test_a_better_id_column_is_named_though_the_wrong_one_matches_in_part(read):
+    labels = read("id,y\n" + "".join(f"{row},1\n" for row in range(100, 500)))
+    party = read("id,account,v\n" + "".join(f"{row},{row + 100},1\n" for row in range(400)))
+    assert 'set id = "account"' in explain_mismatch(labels, party)
+
+
+def test_a_feature_that_repeats_is_not_taken_for_the_id(read):
+    labels = read("id,y\n" + "".join(f"{row},1\n" for row in range(400)))
+    party = read("id,score\n" + "".join(f"{row + 900},{row % 390}\n" for row in range(400)))
+    assert explain_mismatch(labels, party) is None

@@ -5,7 +5,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from flwr_vfl.data.options import ReadOptions
+from flwr_vfl.data.labels import read_labels
+from flwr_vfl.data.options import LabelOptions, ReadOptions
 from flwr_vfl.data.placeholders import find_placeholders
 from flwr_vfl.data.preprocessing import Preprocessor
 from flwr_vfl.data.reading import read_table
@@ -59,6 +60,15 @@ def test_a_code_is_found_beside_a_flag_and_beyond_a_heavy_tail():
     assert find_placeholders(amounts) == (-9999,)
 
 
+def test_a_code_is_found_behind_typos_and_just_below_amounts():
+    assert find_placeholders(np.r_[AGES, [9999] * 3000, np.arange(20) * 777 + 12000]) == (9999,)
+    assert find_placeholders(np.r_[RNG.lognormal(10.5, 0.6, 900), [-9999] * 300]) == (-9999,)
+
+
+def test_the_last_microsecond_of_9999_is_a_placeholder(column, fit):
+    assert "9999-12-31" in fit(column([str(datetime.datetime.max)] * 300 + list(DAYS))).notes[0]
+
+
 @pytest.mark.parametrize("declared", [[-1, 99], {"V": [-1, "99"]}])
 def test_declared_codes_count_however_near_and_even_if_training_had_none(column, fit, declared):
     fitted = fit(column([-1, ""] * 20 + list(range(50)) * 2), placeholders=declared)
@@ -93,3 +103,9 @@ def test_an_array_has_placeholders_too_but_its_zeros_are_values(fit):
     np.testing.assert_array_equal(restored.transform(coded), fit(blank).transform(blank))
     assert "-9999 in x[0]" in fitted.notes[0]
     assert coded.array[0, 0] == -9999
+
+
+def test_placeholders_that_would_erase_a_class_are_named():
+    labels = pd.DataFrame({"id": range(40), "y": [-1, 1] * 20})
+    with pytest.raises(InputError, match="without its placeholders"):
+        read_labels(labels, LabelOptions(target="y", placeholders=[-1]))

@@ -110,6 +110,29 @@ def test_a_rare_class_among_several_is_not_overruled(tmp_path):
     assert "payments" in model.metrics["findings"]["not_overruled"]
 
 
+def test_a_small_group_within_a_common_class_is_kept(tmp_path):
+    rng = np.random.default_rng(1)
+    traits = rng.normal(size=(24_000, 2))
+    x = {p: traits @ rng.normal(size=(2, 4)) + 0.3 * rng.normal(size=(24_000, 4)) for p in "abc"}
+    marked = rng.random(24_000) < 0.004
+    x["a"] = np.c_[x["a"], marked * rng.uniform(4, 8, 24_000) + 0.3 * rng.normal(size=24_000)]
+    y = (marked | (traits[:, 0] + 0.3 * rng.normal(size=24_000) > 0.8)).astype(int)
+    known = {party: rows[:ROWS] for party, rows in x.items()}
+    metrics = train(labels=y[:ROWS], target="y", parties=known, out=tmp_path, seed=0, rounds=6)
+    scored = predict(tmp_path, {p: x[p][ROWS:][marked[ROWS:]] for p in x})
+    assert metrics["findings"]["not_overruled"] == ["a"]
+    assert scored["suspects"].eq("").all()
+    assert scored["probability"].mean() > 2 * y.mean()
+
+
+def test_training_rows_that_hide_a_crude_lie_are_warned_of(tmp_path, quick):
+    keys = tables(1000, parties="a")
+    wild = Scale(factor=100, share=0.02, phases=["train"])
+    keys["parties"]["a"] = Party(data=keys["parties"]["a"], hooks=[wild])
+    notes = train(**keys, out=tmp_path, seed=0, rounds=2)["notes"]
+    assert any("100 times the usual size would pass" in note for note in notes)
+
+
 def test_a_regression_keeps_its_heavy_tail(tmp_path):
     model = Model("regression", tmp_path)
     values, top = model.predict()["prediction"], model.truth > np.quantile(model.truth, 0.99)

@@ -133,11 +133,13 @@ def _cost_of_alarms(evidence: Tensor, rise: Tensor, held_out: HeldOut) -> Tensor
     """Return each stratum's mean rise in loss if blocks are dropped where the alarm goes off.
 
     Alarms are few, so it counts one more than occurred, and takes their cost from the 5% of the
-    stratum's rows that come nearest to one.
+    stratum's rows that come nearest to one, unless those that occurred cost more.
     """
     costs = []
     for rows in held_out.members():
         alarms = int((evidence[rows] > 1).sum()) + 1
         nearest = evidence[rows].topk(min(len(rows), max(alarms, len(rows) // 20, 3))).indices
-        costs.append(rise[rows[nearest]].mean().clamp_min(0) * alarms / (len(rows) + 1))
+        estimated = rise[rows[nearest]].mean().clamp_min(0) * alarms
+        observed = rise[rows[evidence[rows] > 1]].sum()
+        costs.append(torch.maximum(estimated, observed) / (len(rows) + 1))
     return torch.stack(costs)

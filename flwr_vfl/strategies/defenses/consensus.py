@@ -14,6 +14,7 @@ from flwr_vfl.recovery.blocks import expand_mask
 from flwr_vfl.recovery.consensus import ABSTAIN, Panels
 from flwr_vfl.recovery.costs import TOLERATED_COST, HeldOut, is_small, required_strata
 from flwr_vfl.recovery.scaling import quantile
+from flwr_vfl.strategies.defenses.checkability import COSTLY
 from flwr_vfl.strategies.defenses.fitted import FittedHook
 from flwr_vfl.strategies.hooks import Blocks, HookContext, join
 
@@ -226,7 +227,12 @@ class Consensus(FittedHook):
             ]
         ).cpu()
 
+        reasons = context.findings.get("not_checked", {})
+        knows_more = torch.tensor([reasons.get(party) == COSTLY for party in context.parties])
+
         def is_cheap(hypothesis: int) -> bool:
+            if (self.panels.accused[hypothesis] & knows_more).any():
+                return False
             if not judged.is_enough:
                 # The accused cannot change the mistakes, so withholding rows does not free them.
                 rows = mask[:, ~self.panels.accused[hypothesis]].all(1)

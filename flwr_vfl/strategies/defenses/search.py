@@ -15,6 +15,7 @@ from flwr_vfl.strategies.hooks import Blocks, HookContext, join, split_like
 
 _FALSE_ALARMS = 0.02
 _PRACTICE_SHARE = 0.2
+_CRUDE_FACTOR, _MOST_MISSED = 100, 0.1
 
 
 class _Limits(nn.Module):
@@ -84,13 +85,29 @@ class SearchPurification(FittedHook):
         gains = self.scaler.spread / torch.cat(scales)
         with torch.enable_grad():
             reasons = find_uncheckable(self.purifier, bounded, exact, gains, context)
+        if not self.liars:
+            untrusted = (party for party in context.parties if party not in context.trusted)
+            reasons = dict.fromkeys(untrusted, "liars is 0")
         context.findings["not_checked"] = reasons
+        context.notes += self._too_wide(joined[context.is_validation], context)
         checkable = self._suspect & torch.tensor([p not in reasons for p in context.parties])
         self.limits.checkable.copy_(checkable)
         if context.task.kind != "binary":
             # Poisoned rows could inflate the plain scale of a block that is bounded anyway.
             gains = gains.masked_fill(expand_mask(self.limits.checkable, widths), 1)
         self.limits.gains.copy_(gains)
+
+    def _too_wide(self, held_out: Tensor, context: HookContext) -> list[str]:
+        """Return a warning for each party whose envelope would let a crude lie pass."""
+        held = context.mask[context.is_validation] & self._suspect.to(context.device)
+        missed = ((self.limits.envelope(_CRUDE_FACTOR * held_out) <= 1) & held).sum(0) / held.sum(0)
+        return [
+            f"Warning: some of the training embeddings of '{party}' are so large that a lie of "
+            f"{_CRUDE_FACTOR} times the usual size would pass on {share:.0%} of its rows. Ask it "
+            "to check its data for extreme values, and train again."
+            for party, share in zip(context.parties, missed.tolist(), strict=True)
+            if share > _MOST_MISSED and party in context.findings["not_checked"]
+        ]
 
     def before_head(self, embeddings: Blocks, context: HookContext) -> Blocks:
         """Return the purified features, and name the parties whose blocks were dropped."""
