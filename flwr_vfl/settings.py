@@ -84,6 +84,7 @@ def suggest(word: str, choices: list[str]) -> str:
     nearest = difflib.get_close_matches(word, choices, n=1, cutoff=0.7)
     # A word that is part of one choice, or holds one, is near it too.
     nearest += [c for c in choices if min(len(c), len(word)) > 2 and (word in c or c in word)]
+    nearest += [c for c in choices if abs(len(c) - len(word)) == 1 and (word in c or c in word)]
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
 
 

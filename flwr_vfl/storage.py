@@ -98,7 +98,8 @@ def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
     refusal : str, optional
         The error to raise at once if the lock is held. Without one, wait for it.
     """
-    lock = filelock.FileLock(path, timeout=-1 if refusal is None else 0, thread_local=False)
+    wait = -1 if refusal is None else 0
+    lock = filelock.FileLock(path, timeout=wait, mode=0o600, thread_local=False)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire()

@@ -26,6 +26,8 @@ from flwr_vfl.recovery.descent import purify
 from tests import mock_gpu
 from tests.federations import party_weights, tables, write
 
+pytestmark = pytest.mark.slow
+
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 # Rounding differs between devices, and training amplifies it, so exact comparisons are in float64.
 EXACT = {"precision": "float64", "wire": "lossless", "seed": 0, "rounds": 2}
@@ -132,7 +134,10 @@ def images():
         pytest.param(tables(600), {}, id="checked parties"),
     ],
 )
-def test_training_and_prediction(agree, tmp_path, keys, settings):
+def test_training_and_prediction(agree, tmp_path, keys, settings, request):
+    if request.node.callspec.id == "mock-resnet":
+        pytest.skip("half a minute in float64 on a CPU, and the CNN covers the same code")
+
     def compute(device):
         trained(keys, tmp_path / device, device, **settings)
         return predicted(keys, tmp_path / device, device)

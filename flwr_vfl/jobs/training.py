@@ -100,13 +100,10 @@ def _output_folder(job: Job) -> Iterator[None]:
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Choose a folder for the output.")
     lock, checkpoint = out / ".training.lock", folder / "checkpoint.safetensors"
+    if not lock.exists():
+        _check_folder(job)  # Before the lock too, so that a refusal leaves no file behind.
     with storage.locked(lock, f"Another training is writing {out}. Choose another folder."):
-        if checkpoint.exists():
-            _check_parties_unchanged(job, storage.load(checkpoint, "checkpoint")[0]["model"])
-        elif is_finished(folder) or (out / "metrics.json").exists():
-            raise InputError(f"{out} already holds a model. Choose another folder, or remove it.")
-        elif (out / "job.json").exists():
-            raise InputError(f"{out} has a job.json that would be replaced. Choose another folder.")
+        _check_folder(job)
         new_stores = [path for path in (out / "server", out / "parties") if not path.exists()]
         try:
             yield
@@ -119,6 +116,17 @@ def _output_folder(job: Job) -> Iterator[None]:
                     for path in new_folders:
                         path.rmdir()
             raise
+
+
+def _check_folder(job: Job) -> None:
+    """Refuse an output folder that has a model, or a training that this job cannot resume."""
+    out, folder = job.out, model_folder(job.out / "server", job.model)
+    if (checkpoint := folder / "checkpoint.safetensors").exists():
+        _check_parties_unchanged(job, storage.load(checkpoint, "checkpoint")[0]["model"])
+    elif is_finished(folder) or (out / "metrics.json").exists():
+        raise InputError(f"{out} already holds a model. Choose another folder, or remove it.")
+    elif (out / "job.json").exists():
+        raise InputError(f"{out} has a job.json that would be replaced. Choose another folder.")
 
 
 def _check_parties_unchanged(job: Job, model: str) -> None:

@@ -4,6 +4,8 @@ from flwr_vfl.attacks import BadVfl, GradientReplacement, Villain
 from flwr_vfl.audit.backdoor_trial import BackdoorTrial
 from tests.federations import make_job
 
+pytestmark = pytest.mark.slow
+
 # The digits have few rows, and a quadrant is four pixels wide.
 SMALL = {"known": (), "patch": (2, 4), "share": 0.04}
 STRONGER = {

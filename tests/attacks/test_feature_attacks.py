@@ -12,6 +12,8 @@ from simulations.privacy.clients import client, one_conv, one_dense, trained
 from simulations.privacy.lemmas import digits, known_layer
 from tests.federations import tables
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"use": "mlp", "settings": {"hidden": [64]}}
 
 

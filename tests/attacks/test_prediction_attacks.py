@@ -11,6 +11,8 @@ from flwr_vfl.strategies.frozen import Embedded
 from flwr_vfl.strategies.model import ServerModel
 from tests.federations import party_weights, tables
 
+pytestmark = pytest.mark.slow
+
 ROWS = 120
 
 

@@ -11,6 +11,8 @@ from flwr_vfl.audit.privacy.examination import ATTACKS
 from flwr_vfl.errors import InputError
 from tests.federations import tables, write
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "<b>$x^$"
 
 

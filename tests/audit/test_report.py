@@ -13,6 +13,8 @@ from flwr_vfl.audit.privacy.replay import replay
 from flwr_vfl.cli import main
 from tests.federations import tables, write
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "<script>alert(1)</script>$x_$"
 
 

@@ -2,6 +2,10 @@ import json
 import re
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_the_lie_ruins_the_undefended_model_and_not_rvfr(cli):
     ran = cli("demo --out demo")

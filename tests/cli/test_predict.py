@@ -11,6 +11,7 @@ from flwr_vfl.data.writing import unescape
 from tests.federations import tables, write
 
 
+@pytest.mark.slow
 def test_a_new_process_predicts_without_labels_a_party_or_some_rows(digits, digits_model, tmp_path):
     ids, images = digits["parties"]["ne"]
     np.savez(tmp_path / "new.npz", id=ids[100:], x=images[100:])

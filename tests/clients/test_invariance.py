@@ -13,6 +13,7 @@ from tests.federations import grid_of, make_job, party_weights, record, tables
 @pytest.mark.parametrize("optimizer", ["sgd", "invariant-adam"])
 @pytest.mark.parametrize("position", ["input", "cut"])
 @pytest.mark.parametrize("schedule", ["batch", "epoch"])
+@pytest.mark.slow
 def test_the_rotated_pair_sends_what_the_plain_one_sends(schedule, position, optimizer):
     figures = invariance(digits(), schedule, position, optimizer, "cpu", seed=0)
     assert figures["difference"] <= 1e-10

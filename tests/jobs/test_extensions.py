@@ -92,6 +92,7 @@ def test_a_hook_that_stops_a_partys_gradients_stops_its_learning(tmp_path):
 
 
 @pytest.mark.parametrize("bottom", ["cnn", "mixer", "resnet"])
+@pytest.mark.slow
 def test_an_image_bottom_predicts_as_it_was_scored(tmp_path, bottom):
     generator, labels = np.random.default_rng(0), tables(24)["labels"]
     labels["split"] = ["train"] * 12 + ["test"] * 12

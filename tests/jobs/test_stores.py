@@ -40,6 +40,7 @@ def test_a_second_training_into_a_folder_is_refused_and_harms_nothing(tmp_path, 
 
 
 @pytest.mark.parametrize("after", [False, True])
+@pytest.mark.slow
 def test_a_kill_between_any_two_writes_is_made_good_by_a_rerun(tmp_path, monkeypatch, quick, after):
     def outcome(out):
         metrics = json.loads((out / "metrics.json").read_text())

@@ -65,6 +65,7 @@ def test_a_hundred_rows_against_a_hundred_thousand(tmp_path, large):
     assert any("Few rows match" in note for note in metrics["notes"]) == (large == "labels")
 
 
+@pytest.mark.slow
 def test_thirty_two_parties(tmp_path):
     keys = tables(100, [f"p{number}" for number in range(32)])
     metrics = train(**keys, out=tmp_path, seed=0, rounds=1)

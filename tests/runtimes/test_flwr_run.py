@@ -20,6 +20,8 @@ from strategies.simulated import app as server_app
 from tests.federations import tables, write
 from tests.runtimes import probes
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 PATIENCE = 600
 

@@ -15,6 +15,8 @@ from simulations.grid import RayTasks, run_grid
 from tests.federations import tables, write
 from tests.runtimes import probes
 
+pytestmark = pytest.mark.slow
+
 
 def test_gpu_shares_from_the_command_line_reach_the_actors_of_both_nodes(
     cluster, tmp_path, monkeypatch, quick

@@ -16,6 +16,8 @@ from flwr_vfl.runtimes.ray_cluster import ray_cluster
 from tests.federations import party_weights, tables
 from tests.runtimes import probes
 
+pytestmark = pytest.mark.slow
+
 
 def test_local_and_ray_runs_agree_for_one_seed(tmp_path, caplog):
     keys = tables(rows=150) | {"seed": 0, "rounds": 2, "device": "cpu"}

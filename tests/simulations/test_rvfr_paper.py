@@ -87,6 +87,7 @@ def test_the_full_preset_trains_as_table_1_says_and_ours_keep_their_defaults():
     assert set(full.job_keys(RECIPES["cifar"], "rvfr")) == {"defense", "party"}
 
 
+@pytest.mark.slow
 def test_the_command_reports_and_goes_on_where_it_stopped(nus, tmp_path, monkeypatch, quick):
     monkeypatch.setitem(presets.PRESETS, "quick", presets.Preset(50, 40, 4, "adam", 2e-3, (0,)))
     images = np.random.default_rng(0).integers(255, size=(50, 32, 32, 3), dtype=np.uint8)

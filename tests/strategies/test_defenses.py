@@ -164,6 +164,7 @@ def test_a_trusted_party_is_never_dropped():
 
 
 @pytest.mark.parametrize("parties", ["abcde", "abcdefghijkl"])
+@pytest.mark.slow
 def test_two_liars_are_found_among_few_parties_and_greedily_among_many(parties):
     hook, (blocks, labels) = SearchPurification(liars=2), views(2000, parties)
     fit(hook, blocks, labels)

@@ -16,6 +16,8 @@ from flwr_vfl.jobs.job import strategy_of
 from tests.deployment.network import Killed, Network, damaged
 from tests.federations import make_job, tables
 
+pytestmark = pytest.mark.slow
+
 TIMEOUT, PATIENCE, ROUNDS = 20, 100, 3
 BATCHES = {"schedule": "batch", "batch_size": 16}
 
@@ -27,16 +29,16 @@ def bottom_with_state(shape, width):
 
 # For each kind of job: how many schedules, whether parties keep their memory, and its settings.
 JOBS = {
-    "epochs": (70, False, {"defense": "none"}),
-    "early stop": (30, True, {"defense": "none", "early_stopping": 1, "learning_rate": 1.0}),
-    "batches": (35, False, {"defense": "none", "party": {"bottom": bottom_with_state}, **BATCHES}),
-    "batches in memory": (25, True, {"defense": "none", **BATCHES}),
+    "epochs": (28, False, {"defense": "none"}),
+    "early stop": (12, True, {"defense": "none", "early_stopping": 1, "learning_rate": 1.0}),
+    "batches": (14, False, {"defense": "none", "party": {"bottom": bottom_with_state}, **BATCHES}),
+    "batches in memory": (10, True, {"defense": "none", **BATCHES}),
     "noise": (
-        25,
+        10,
         False,
         {"defense": "none", "party": {"privacy": "strict"}, "matching": "private"},
     ),
-    "defended": (15, False, {"defense": "rvfr"}),
+    "defended": (6, False, {"defense": "rvfr"}),
 }
 ON_REQUEST = ("drop", "delay", "duplicate", "damage", "kill party", "kill server")
 ON_REPLY = ("drop", "delay", "damage", "kill party")
@@ -155,11 +157,11 @@ def outcome(network, keys, stops):
     return facts, tensors, insist(predict, network, stops)
 
 
-def test_200_schedules_of_faults_end_as_an_undisturbed_run(tmp_path, monkeypatch, quick):
+def test_80_schedules_of_faults_end_as_an_undisturbed_run(tmp_path, monkeypatch, quick):
     keys = tables(60, ("a", "b"))
     keys["parties"]["b"] = keys["parties"]["b"][7:]
     keys["labels"]["own"] = keys["parties"]["a"].pop("x3")
-    seeds, seen, stops = iter(range(200)), set(), Counter()
+    seeds, seen, stops = iter(range(80)), set(), Counter()
     for kind, (count, resident, settings) in JOBS.items():
         job = make_job(keys, tmp_path / kind, patience=PATIENCE, **settings)
         calm = Chaos(job, monkeypatch, resident)

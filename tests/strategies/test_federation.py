@@ -71,6 +71,7 @@ def test_a_lost_party_stops_the_training_with_its_name_and_a_checkpoint(network)
 
 @pytest.mark.parametrize("defense", ["none", "rvfr"])
 @pytest.mark.parametrize("kind", [envelope.HELLO, envelope.START, envelope.STEP, envelope.FINISH])
+@pytest.mark.slow
 def test_if_allowed_the_training_goes_on_without_a_party_and_says_so(network, kind, defense):
     before(network, kind, network.kill)
     metrics = train(network, continue_without=True, defense=defense)

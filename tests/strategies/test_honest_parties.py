@@ -10,6 +10,8 @@ from flwr_vfl import Hook, Party, PartyHook, VflError, predict, train
 from flwr_vfl.attacks import Noise, Scale, Swap
 from tests.federations import tables
 
+pytestmark = pytest.mark.slow
+
 ROWS, NEW = 4000, 6000
 
 

@@ -35,6 +35,7 @@ def run(keys, out, monkeypatch, **settings):
     ("defense", "schedule", "classes"),
     [("rvfr", "epoch", 2), ("none", "epoch", 3), ("none", "batch", 2)],
 )
+@pytest.mark.slow
 def test_label_files_with_the_same_flipped_labels_give_the_same_messages(
     tmp_path, monkeypatch, defense, schedule, classes
 ):

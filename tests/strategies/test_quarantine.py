@@ -24,6 +24,7 @@ def weights_of_the_others(out, change=lambda frame: frame, **settings):
     [{}, {"schedule": "batch", "defense": "none", "hooks": ["quarantine"]}],
     ids=["default", "batch"],
 )
+@pytest.mark.slow
 def test_one_party_cannot_move_another_by_a_single_bit(tmp_path, settings, quick):
     before = weights_of_the_others(tmp_path / "before", **settings)
     for name, change in CHANGES.items():

@@ -35,6 +35,7 @@ def test_many_classes_in_the_users_own_words(tmp_path, quick):
 
 
 @pytest.mark.parametrize("count", [1, 6])
+@pytest.mark.slow
 def test_regression_answers_in_each_targets_own_units(tmp_path, count):
     keys, names = tables(), [f"y{number}" for number in range(count)]
     for number, name in enumerate(names):
@@ -69,6 +70,7 @@ def test_the_label_holders_own_features_count(tmp_path, defense, caplog):
     assert "own features are missing" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_rare_class_in_a_sorted_file_is_found_by_the_default_training(tmp_path):
     generator, rare = np.random.default_rng(0), np.arange(1500) >= 1470
     ids = [f"{row:04d}" for row in range(1500)]

@@ -67,6 +67,7 @@ def test_parties_are_known_by_name_whatever_their_nodes(tmp_path):
 
 
 @pytest.mark.parametrize("task", ["binary", "regression"])
+@pytest.mark.slow
 def test_test_rows_never_influence_training(tmp_path, task):
     def state(name, spoiled):
         keys = tables(120, "abcd")
