@@ -1,65 +1,45 @@
 """Robust, privacy-aware vertical federated learning on Flower.
 
-The names here, and the attacks in `flwr_vfl.attacks`, are the public API. They are imported on
-first use, because a deployed party starts a new process for every message.
+The names are imported on first use, because a deployed party starts a new process for every
+message. They are listed twice, because a Flower App Bundle cannot carry a stub file.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+import lazy_loader
 
 if TYPE_CHECKING:
-    from flwr_vfl.clients.app import party_app
-    from flwr_vfl.clients.hooks import PartyContext, PartyHook
-    from flwr_vfl.clients.settings import Party
-    from flwr_vfl.errors import VflError
-    from flwr_vfl.jobs.flower_run import simulated_server_app
-    from flwr_vfl.jobs.job import Job
-    from flwr_vfl.jobs.label_holder import server_app
-    from flwr_vfl.jobs.prediction import predict
-    from flwr_vfl.jobs.simulation import simulated_party_app
-    from flwr_vfl.jobs.training import train
-    from flwr_vfl.strategies.hooks import Hook, HookContext
-    from flwr_vfl.strategies.prediction import predict_on_grid
-    from flwr_vfl.strategies.vertical import VerticalStrategy
+    from flwr_vfl.clients.app import party_app as party_app
+    from flwr_vfl.clients.settings import Party as Party
+    from flwr_vfl.errors import VflError as VflError
+    from flwr_vfl.hooks.party import PartyContext as PartyContext
+    from flwr_vfl.hooks.party import PartyHook as PartyHook
+    from flwr_vfl.hooks.server import Hook as Hook
+    from flwr_vfl.hooks.server import HookContext as HookContext
+    from flwr_vfl.jobs.flower_run import simulated_server_app as simulated_server_app
+    from flwr_vfl.jobs.job import Job as Job
+    from flwr_vfl.jobs.label_holder import server_app as server_app
+    from flwr_vfl.jobs.prediction import predict as predict
+    from flwr_vfl.jobs.simulation import simulated_party_app as simulated_party_app
+    from flwr_vfl.jobs.training import train as train
+    from flwr_vfl.strategies.prediction import predict_on_grid as predict_on_grid
+    from flwr_vfl.strategies.vertical import VerticalStrategy as VerticalStrategy
 
-__all__ = [
-    "Hook",
-    "HookContext",
-    "Job",
-    "Party",
-    "PartyContext",
-    "PartyHook",
-    "VerticalStrategy",
-    "VflError",
-    "party_app",
-    "predict",
-    "predict_on_grid",
-    "server_app",
-    "simulated_party_app",
-    "simulated_server_app",
-    "train",
-]
-
-_HOMES = {
-    "Hook": "strategies.hooks",
-    "HookContext": "strategies.hooks",
-    "Job": "jobs.job",
-    "Party": "clients.settings",
-    "PartyContext": "clients.hooks",
-    "PartyHook": "clients.hooks",
-    "VerticalStrategy": "strategies.vertical",
-    "VflError": "errors",
-    "party_app": "clients.app",
-    "predict": "jobs.prediction",
-    "predict_on_grid": "strategies.prediction",
-    "server_app": "jobs.label_holder",
-    "simulated_party_app": "jobs.simulation",
-    "simulated_server_app": "jobs.flower_run",
-    "train": "jobs.training",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'flwr_vfl' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"flwr_vfl.{_HOMES[name]}"), name)
+__getattr__, __dir__, __all__ = lazy_loader.attach(
+    __name__,
+    submod_attrs={
+        "clients.app": ["party_app"],
+        "clients.settings": ["Party"],
+        "errors": ["VflError"],
+        "hooks.party": ["PartyContext", "PartyHook"],
+        "hooks.server": ["Hook", "HookContext"],
+        "jobs.flower_run": ["simulated_server_app"],
+        "jobs.job": ["Job"],
+        "jobs.label_holder": ["server_app"],
+        "jobs.prediction": ["predict"],
+        "jobs.simulation": ["simulated_party_app"],
+        "jobs.training": ["train"],
+        "strategies.prediction": ["predict_on_grid"],
+        "strategies.vertical": ["VerticalStrategy"],
+    },
+)

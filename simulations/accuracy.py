@@ -9,7 +9,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 from sklearn.metrics import get_scorer
 
 from flwr_vfl import Job
-from flwr_vfl.data.splitting import TEST, TRAIN
+from flwr_vfl.data.labels.splitting import TEST, TRAIN
 from flwr_vfl.jobs.job import rows_of
 from flwr_vfl.models.task import HEADLINES
 from simulations.federations import TARGETS, arguments, federation, print_row, trained

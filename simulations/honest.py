@@ -12,7 +12,7 @@ from sklearn.metrics import average_precision_score, r2_score, roc_auc_score
 
 from flwr_vfl import Job, predict
 from flwr_vfl.attacks import Scale
-from flwr_vfl.data.splitting import TEST
+from flwr_vfl.data.labels.splitting import TEST
 from flwr_vfl.jobs.job import rows_of
 from simulations.federations import arguments, federation, print_row, trained
 

@@ -42,7 +42,7 @@ def agree(request, monkeypatch, quick):
     # Noise is keyed by the weights' last bit, in which two devices differ.
     monkeypatch.setattr("flwr_vfl.clients.model.PartyModel.digest", lambda *_: "0" * 32)
     stream = property(lambda context: torch.Generator().manual_seed(context.step))
-    monkeypatch.setattr("flwr_vfl.clients.hooks.PartyContext.generator", stream)
+    monkeypatch.setattr("flwr_vfl.hooks.party.PartyContext.generator", stream)
 
     def on_cuda(compute):
         before = torch.cuda.memory_stats().get("allocation.all.allocated", 0)

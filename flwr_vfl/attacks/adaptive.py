@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from flwr_vfl.strategies.defenses.consensus import Consensus
-from flwr_vfl.strategies.defenses.search import SearchPurification
-from flwr_vfl.strategies.hooks import Blocks, join, masked, split_like
+from flwr_vfl.defenses.consensus import Consensus
+from flwr_vfl.defenses.purification import SearchPurification
+from flwr_vfl.hooks.server import Blocks, join, masked, split_like
 from flwr_vfl.strategies.model import ServerModel
 
 _DONORS = 10

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from flwr_vfl.attacks.lies import AT_INFERENCE, chosen_rows, rows_of
-from flwr_vfl.clients.hooks import PartyContext, PartyHook
+from flwr_vfl.hooks.party import PartyContext, PartyHook
 from flwr_vfl.storage import pack_json, unpack_json
 
 # How many times longer than an honest embedding a triggered one becomes under the batch schedule.

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from flwr_vfl.attacks.fsha_networks import Critic, fit_pilot
 from flwr_vfl.devices import DeviceName, choose_device
+from flwr_vfl.hooks.server import Blocks, Hook, HookContext
 from flwr_vfl.models.passes import forward_frozen
 from flwr_vfl.protocol.messages import Schedule
 from flwr_vfl.randomness import seeded
-from flwr_vfl.strategies.hooks import Blocks, Hook, HookContext
 
 BATCH = 128
 _GRADIENT_PENALTY = 10.0

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from flwr_vfl.strategies.hooks import Blocks, Hook, HookContext
+from flwr_vfl.hooks.server import Blocks, Hook, HookContext
 
 
 @dataclass(kw_only=True)

@@ -8,8 +8,8 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from flwr_vfl.clients.hooks import PartyContext, PartyHook, Phase
 from flwr_vfl.errors import InputError
+from flwr_vfl.hooks.party import PartyContext, PartyHook, Phase
 
 AT_INFERENCE = ("test", "predict")
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from flwr_vfl.strategies.hooks import Blocks, Hook, HookContext
+from flwr_vfl.hooks.server import Blocks, Hook, HookContext
 
 
 class Steer(Hook):

@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 
 from flwr_vfl.attacks.adaptive import AdaptiveAttack
-from flwr_vfl.clients.hooks import PartyContext, PartyHook
 from flwr_vfl.clients.model import PartyModel, Record
 from flwr_vfl.clients.settings import PartySettings
 from flwr_vfl.clients.store import Store
-from flwr_vfl.data.labels import Target
-from flwr_vfl.data.preprocessing import Preprocessor
-from flwr_vfl.data.reading import read_table
+from flwr_vfl.data.features.preprocessing import Preprocessor
+from flwr_vfl.data.labels.reading import Target
+from flwr_vfl.data.sources.reading import read_table
 from flwr_vfl.errors import InputError
+from flwr_vfl.hooks.party import PartyContext, PartyHook
+from flwr_vfl.hooks.server import Blocks
 from flwr_vfl.models.passes import forward_frozen
-from flwr_vfl.strategies.hooks import Blocks
 from flwr_vfl.strategies.model import ServerModel, model_folder
 
 

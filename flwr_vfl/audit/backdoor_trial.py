@@ -10,7 +10,7 @@ import pandas as pd
 
 from flwr_vfl.attacks.backdoors import Backdoor
 from flwr_vfl.clients.settings import Party
-from flwr_vfl.data.splitting import TEST, TRAIN
+from flwr_vfl.data.labels.splitting import TEST, TRAIN
 from flwr_vfl.errors import InputError
 from flwr_vfl.jobs.job import Job, rows_of
 from flwr_vfl.jobs.prediction import predict

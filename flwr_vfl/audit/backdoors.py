@@ -9,10 +9,10 @@ from flwr_vfl.attacks.backdoors import Backdoor, BadVfl, GradientReplacement, Vi
 from flwr_vfl.audit.backdoor_trial import BackdoorTrial
 from flwr_vfl.audit.privacy.cases import job_case
 from flwr_vfl.audit.section import Section, Verdict, render, unlogged
-from flwr_vfl.data.labels import Target
+from flwr_vfl.data.labels.reading import Target
 from flwr_vfl.errors import VflError
 from flwr_vfl.jobs.job import Job
-from flwr_vfl.strategies import logger
+from flwr_vfl.log import logger
 from flwr_vfl.strategies.model import Manifest, model_folder
 from flwr_vfl.strategies.settings import StrategySettings
 

@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 
 from flwr_vfl.audit.section import Section, picture, plain, render
 from flwr_vfl.audit.trials import held_out
-from flwr_vfl.data.splitting import TEST
+from flwr_vfl.data.labels.splitting import TEST
+from flwr_vfl.hooks.server import masked
 from flwr_vfl.models.task import METRIC_NAMES
 from flwr_vfl.strategies.frozen import Embedded
-from flwr_vfl.strategies.hooks import masked
 from flwr_vfl.strategies.model import ServerModel
 from flwr_vfl.strategies.summary import scores_alone
 

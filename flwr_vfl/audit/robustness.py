@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from flwr_vfl.audit.section import Section, Verdict, picture, plain, render
 from flwr_vfl.audit.trials import ATTACKS, Trial, held_out, refitted
 from flwr_vfl.errors import InputError
+from flwr_vfl.log import logger
 from flwr_vfl.models.task import METRIC_NAMES
-from flwr_vfl.strategies import logger
 from flwr_vfl.strategies.frozen import Embedded
 from flwr_vfl.strategies.model import ServerModel
 

@@ -12,7 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from flwr_vfl.strategies import logger
+from flwr_vfl.log import logger
 
 Level = Literal["good", "caution", "bad"]
 

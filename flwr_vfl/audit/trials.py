@@ -8,15 +8,15 @@ from torch import Tensor
 
 from flwr_vfl.attacks.adaptive import AdaptiveAttack, always_overrules
 from flwr_vfl.attacks.lies import Lie, Noise, Scale, SignFlip
-from flwr_vfl.clients.hooks import PartyContext
-from flwr_vfl.data.splitting import TEST, TRAIN, VALIDATION
+from flwr_vfl.data.labels.splitting import TEST, TRAIN, VALIDATION
+from flwr_vfl.hooks.party import PartyContext
+from flwr_vfl.hooks.pipeline import Pipeline
+from flwr_vfl.hooks.server import Blocks, masked
 from flwr_vfl.models.heads import mlp_head
 from flwr_vfl.randomness import seeded
-from flwr_vfl.strategies.defenses import build_hooks
 from flwr_vfl.strategies.frozen import Embedded, fit_final
-from flwr_vfl.strategies.hooks import Blocks, masked
+from flwr_vfl.strategies.hook_lists import build_hooks
 from flwr_vfl.strategies.model import ServerModel
-from flwr_vfl.strategies.pipeline import Pipeline
 from flwr_vfl.strategies.settings import Defense
 
 ATTACKS = ("missing", "sign flip", "scale x10", "noise", "swap x1", "swap x10", "adaptive")

@@ -34,13 +34,13 @@ class Dataset:
     @cached_property
     def table(self) -> "Table":
         """The rows. The reader is imported here, because a training step does without it."""
-        from flwr_vfl.data.reading import read_table
+        from flwr_vfl.data.sources.reading import read_table
 
         return read_table(self._source, self._party, name=f"the data of '{self._party_name}'")
 
     def preprocessed(self, record: Record, rows: Tensor) -> tuple[list[str], Tensor]:
         """Return the ids and the inputs of `rows`, as the training in `record` saw them."""
-        from flwr_vfl.data.preprocessing import Preprocessor
+        from flwr_vfl.data.features.preprocessing import Preprocessor
 
         self.check_unchanged(record.fingerprint)
         table = self.table.take(rows.numpy())

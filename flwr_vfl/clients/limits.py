@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from flwr_vfl.clients.hooks import PartyContext, PartyHook
+from flwr_vfl.hooks.party import PartyContext, PartyHook
 from flwr_vfl.privacy.noise import clip_norm, keyed_noise
 
 

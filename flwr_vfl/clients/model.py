@@ -12,12 +12,12 @@ from torch import Tensor
 
 from flwr_vfl import storage
 from flwr_vfl.clients.bottom import build_bottom
-from flwr_vfl.clients.hooks import PartyContext, PartyHook, Phase
 from flwr_vfl.clients.limits import ReleaseLimit
 from flwr_vfl.clients.settings import PartySettings
 from flwr_vfl.clients.store import Store
 from flwr_vfl.devices import choose_device
 from flwr_vfl.errors import InputError
+from flwr_vfl.hooks.party import PartyContext, PartyHook, Phase
 from flwr_vfl.models.passes import forward_frozen, output_width
 from flwr_vfl.protocol.encoding import Encoding
 from flwr_vfl.protocol.messages import Schedule

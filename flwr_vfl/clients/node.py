@@ -5,9 +5,9 @@ import torch
 from flwr_vfl.clients.dataset import Dataset
 from flwr_vfl.clients.matches import Matcher
 from flwr_vfl.clients.model import PartyModel
+from flwr_vfl.clients.sequencing import RequestSequencer, load_record
 from flwr_vfl.clients.settings import Party
 from flwr_vfl.clients.store import Store
-from flwr_vfl.clients.turns import Turns, load_record
 from flwr_vfl.protocol import messages
 from flwr_vfl.protocol.encoding import Encoding
 from flwr_vfl.protocol.messages import Embeddings, Finish, Match, Payload, Predict, Start, Step
@@ -27,7 +27,7 @@ class PartyNode:
     def __init__(self, name: str, party: Party, store: Store, *, resident: bool = False) -> None:
         self.name, self.party, self.store = name, party, store
         self._matcher = Matcher(name, party, store)
-        self._turns = Turns(party, store, self._matcher, resident)
+        self._sequencer = RequestSequencer(party, store, self._matcher, resident)
 
     def answer(self, request: messages.Request, run: int = 0) -> tuple[Payload, Encoding]:
         """Return the reply to `request` and its encoding, or raise `RefusedError`.
@@ -48,7 +48,7 @@ class PartyNode:
                 return self._predict(request), "lossless"
             case Start() | Step() | Finish():
                 self._allow("train")
-                return self._turns.answer(request)
+                return self._sequencer.answer(request)
         return messages.Greeting(party=self.name), "lossless"
 
     def dataset(self, name: str) -> Dataset:
@@ -56,7 +56,7 @@ class PartyNode:
         return self._matcher.dataset(name)
 
     def _predict(self, request: Predict) -> Embeddings:
-        from flwr_vfl.data.preprocessing import Preprocessor
+        from flwr_vfl.data.features.preprocessing import Preprocessor
 
         record, tensors = load_record(self.store, request)
         if record.final is None:

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from flwr_vfl import storage
 from flwr_vfl.clients.bottom import build_learner
-from flwr_vfl.clients.hooks import PartyContext
 from flwr_vfl.clients.model import PartyModel
+from flwr_vfl.hooks.party import PartyContext
 from flwr_vfl.models.learner import Learner
 from flwr_vfl.protocol.messages import Embeddings, Finish, Start, Step
 from flwr_vfl.protocol.refusals import Refusal, RefusedError

@@ -10,20 +10,20 @@ import pandas as pd
 
 from flwr_vfl.clients.config import load_party
 from flwr_vfl.clients.settings import PartySettings
-from flwr_vfl.data.labels import Labels, check_matched, read_labels
+from flwr_vfl.data.features.preprocessing import NoFeaturesError, Preprocessor
+from flwr_vfl.data.labels.reading import Labels, check_matched, read_labels
+from flwr_vfl.data.labels.target_checks import class_notes
 from flwr_vfl.data.mismatches import explain_mismatch
 from flwr_vfl.data.options import ReadOptions
-from flwr_vfl.data.preprocessing import NoFeaturesError, Preprocessor
-from flwr_vfl.data.reading import read_table
+from flwr_vfl.data.sources.reading import read_table
 from flwr_vfl.data.table import Table
-from flwr_vfl.data.target_checks import class_notes
 from flwr_vfl.errors import InputError
 from flwr_vfl.jobs.job import Job, leak_note
 from flwr_vfl.jobs.label_holder import LabelHolderFile, prediction_keys
 from flwr_vfl.jobs.simulation import about_party, read_party
 from flwr_vfl.settings import beside, read_toml
-from flwr_vfl.strategies.opening import few_rows_note
 from flwr_vfl.strategies.settings import StrategySettings
+from flwr_vfl.strategies.setup import few_rows_note
 
 _CLASSES_SHOWN = 10
 

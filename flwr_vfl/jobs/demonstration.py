@@ -9,7 +9,7 @@ import pandas as pd
 from flwr_vfl import storage
 from flwr_vfl.attacks.lies import Swap
 from flwr_vfl.clients.settings import Party
-from flwr_vfl.data.splitting import split_rows
+from flwr_vfl.data.labels.splitting import split_rows
 from flwr_vfl.data.writing import csv_bytes
 from flwr_vfl.errors import InputError
 from flwr_vfl.jobs.digits import digits_job

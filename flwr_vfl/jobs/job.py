@@ -10,7 +10,7 @@ from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from flwr_vfl import storage
 from flwr_vfl.clients.settings import Party, PartySettings
-from flwr_vfl.data.labels import read_labels
+from flwr_vfl.data.labels.reading import read_labels
 from flwr_vfl.errors import InputError
 from flwr_vfl.jobs.digits import digits_job
 from flwr_vfl.protocol.messages import Matching

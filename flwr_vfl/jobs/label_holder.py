@@ -12,9 +12,9 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from flwr_vfl import storage
 from flwr_vfl.data.writing import csv_bytes
 from flwr_vfl.errors import InputError
+from flwr_vfl.log import logger
 from flwr_vfl.protocol.messages import Name
 from flwr_vfl.settings import Settings, beside, read_toml, suggest
-from flwr_vfl.strategies import logger
 from flwr_vfl.strategies.prediction import predict_on_grid
 from flwr_vfl.strategies.settings import DEFAULT_ROUNDS, Names, PredictionSettings, StrategySettings
 from flwr_vfl.strategies.vertical import VerticalStrategy

@@ -13,13 +13,13 @@ from flwr_vfl.clients.node import PartyNode
 from flwr_vfl.clients.settings import Party, beyond_preset
 from flwr_vfl.clients.store import Store
 from flwr_vfl.data.mismatches import explain_mismatch
-from flwr_vfl.data.reading import read_table
+from flwr_vfl.data.sources.reading import read_table
 from flwr_vfl.data.table import Table
 from flwr_vfl.errors import InputError, explain_memory
 from flwr_vfl.jobs.job import INHERITED, as_party_keys
 from flwr_vfl.jobs.simulation import about_party, local_grid, own_logs, party_store
+from flwr_vfl.log import logger
 from flwr_vfl.settings import suggest
-from flwr_vfl.strategies import logger
 from flwr_vfl.strategies.model import ServerModel
 from flwr_vfl.strategies.prediction import load_model, score_rows
 from flwr_vfl.strategies.settings import OWN_FEATURES, PredictionSettings

@@ -39,9 +39,9 @@ from flwr_vfl.clients.app import add_file_handlers
 from flwr_vfl.clients.config import load_party
 from flwr_vfl.clients.polling import PollingApp
 from flwr_vfl.errors import InputError
+from flwr_vfl.log import logger
 from flwr_vfl.protocol.refusals import Refusal
 from flwr_vfl.runtimes.quiet import environment
-from flwr_vfl.strategies import logger
 
 App = Callable[[Message, Context], Message]
 

@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 
 from flwr_vfl import storage
 from flwr_vfl.clients.model import Record
-from flwr_vfl.data.labels import read_labels
+from flwr_vfl.data.labels.reading import read_labels
 from flwr_vfl.data.mismatches import explain_mismatch
 from flwr_vfl.errors import InputError, PartyError, explain_memory
 from flwr_vfl.jobs.job import Job, describe, leak_note, strategy_of
@@ -24,7 +24,7 @@ from flwr_vfl.jobs.simulation import (
 )
 from flwr_vfl.runtimes.ray_simulation import ray_grid
 from flwr_vfl.strategies.model import is_finished, model_folder
-from flwr_vfl.strategies.opening import NO_MATCH
+from flwr_vfl.strategies.setup import NO_MATCH
 
 _WORTH_EXPLAINING = 0.01
 

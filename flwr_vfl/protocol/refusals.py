@@ -32,7 +32,7 @@ class Refusal(IntEnum):
         return _SENTENCES[self]
 
     @property
-    def may_pass(self) -> bool:
+    def retryable(self) -> bool:
         """Whether the same request could succeed if it were sent again."""
         return self in (Refusal.FAILED, Refusal.MALFORMED)
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from flwr_vfl.data.names import quote
+from flwr_vfl.hooks.server import HookContext
 from flwr_vfl.models.task import METRIC_NAMES, Task
 from flwr_vfl.strategies.frozen import Embedded
-from flwr_vfl.strategies.hooks import HookContext
 from flwr_vfl.strategies.model import Outcome, ServerModel
 
 _JACKKNIFE_GROUPS = 20

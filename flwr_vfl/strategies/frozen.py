@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from flwr_vfl import storage
-from flwr_vfl.data.splitting import TEST, TRAIN, VALIDATION
+from flwr_vfl.data.labels.splitting import TEST, TRAIN, VALIDATION
+from flwr_vfl.hooks.server import Blocks, HookContext, join
 from flwr_vfl.models.calibration import fit_top
 from flwr_vfl.models.heads import fit_head
 from flwr_vfl.models.passes import forward_frozen
 from flwr_vfl.randomness import derive_generator
-from flwr_vfl.strategies.hooks import Blocks, HookContext, join
 from flwr_vfl.strategies.model import ServerModel
 
 _KEPT_ROWS = {TRAIN: 20_000, VALIDATION: 5_000, TEST: 5_000}

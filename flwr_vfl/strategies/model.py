@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from flwr_vfl import storage
-from flwr_vfl.data.labels import Target
+from flwr_vfl.data.labels.reading import Target
 from flwr_vfl.devices import choose_device
 from flwr_vfl.errors import InputError
+from flwr_vfl.hooks.pipeline import Pipeline
+from flwr_vfl.hooks.server import Blocks, HookContext, Phase, join
 from flwr_vfl.models.calibration import flatten_top
 from flwr_vfl.models.heads import mlp_head
 from flwr_vfl.models.passes import check_trainable, output_width
 from flwr_vfl.models.task import Task
-from flwr_vfl.strategies.defenses import build_hooks
-from flwr_vfl.strategies.hooks import Blocks, HookContext, Phase, join
-from flwr_vfl.strategies.pipeline import Pipeline
+from flwr_vfl.strategies.hook_lists import build_hooks
 from flwr_vfl.strategies.settings import OWN_FEATURES, StrategySettings
 
 _CHUNK = 16_384

@@ -12,22 +12,24 @@ from flwr.serverapp import Grid
 from torch import Tensor
 
 from flwr_vfl import storage
-from flwr_vfl.data.labels import Target
-from flwr_vfl.data.preprocessing import Preprocessor
-from flwr_vfl.data.reading import read_table
+from flwr_vfl.data.features.preprocessing import Preprocessor
+from flwr_vfl.data.sources.reading import read_table
 from flwr_vfl.data.table import Table
 from flwr_vfl.errors import InputError, PartyError, explain_memory
+from flwr_vfl.log import logger
 from flwr_vfl.models.passes import forward_frozen
 from flwr_vfl.protocol.matching import prove_ids
 from flwr_vfl.protocol.messages import Match, Predict
 from flwr_vfl.protocol.refusals import Refusal
 from flwr_vfl.settings import suggest
-from flwr_vfl.strategies import logger
-from flwr_vfl.strategies.arrivals import Screen, match_ids, read_embeddings
-from flwr_vfl.strategies.federation import Federation
-from flwr_vfl.strategies.model import Outcome, ServerModel, model_folder, tensor_like
+from flwr_vfl.strategies.columns import prediction_frame
+from flwr_vfl.strategies.model import ServerModel, model_folder, tensor_like
 from flwr_vfl.strategies.own_features import build_own_bottom
-from flwr_vfl.strategies.settings import CONNECTION, OWN_FEATURES, PredictionSettings
+from flwr_vfl.strategies.settings import OWN_FEATURES, PredictionSettings
+from flwr_vfl.strategies.validator import EmbeddingValidator
+from flwr_vfl.transport.federation import Federation
+from flwr_vfl.transport.requests import match_ids, read_embeddings
+from flwr_vfl.transport.settings import CONNECTION
 
 
 @explain_memory()
@@ -93,7 +95,7 @@ def score_rows(
     if manifest.preprocessing is not None and table.has_features:
         sent[OWN_FEATURES] = _embed_own(model, table, manifest.preprocessing)
         held[:, -1] = True
-    screen = Screen(
+    screen = EmbeddingValidator(
         dict(zip(manifest.parties, manifest.widths, strict=True)), tensor_like(model.settings)
     )
     blocks, mask = screen.place(sent, manifest.parties, held)
@@ -103,7 +105,7 @@ def score_rows(
         logger.warning("%s", note)
     outcome = model.predict(blocks, mask, certify=options.certify)
     outcome.suspects |= held.to(mask.device) & ~mask
-    frame = _frame(model, table.written_ids, outcome, mask)
+    frame = prediction_frame(model, table.written_ids, outcome, mask)
     return frame.iloc[np.argsort(order)].reset_index(drop=True)
 
 
@@ -147,32 +149,3 @@ def _embed_own(model: ServerModel, table: Table, preprocessing: dict[str, Any]) 
     bottom = build_own_bottom(inputs.shape[1:], like)
     bottom.load_state_dict(storage.unnest("own", model.tensors))
     return forward_frozen(bottom, inputs)
-
-
-def _frame(model: ServerModel, ids: np.ndarray, outcome: Outcome, mask: Tensor) -> pd.DataFrame:
-    target, scores = Target.from_state(model.manifest.target), outcome.scores.double().cpu()
-    columns: dict[str, Any] = {"id": ids}
-    if model.task.is_regression:
-        mean, spread = model.tensors["scale"].cpu()
-        values = (scores * spread + mean).numpy()
-        several = zip(target.columns, values.T, strict=True) if len(target.columns) > 1 else ()
-        columns |= {"prediction": values[:, 0], "probability": np.nan}
-        columns |= {f"prediction_{name}": column for name, column in several}
-    else:
-        chances = scores.softmax(1)
-        decided = model.task.decide(outcome.scores).cpu().numpy()
-        columns["prediction"] = np.array(target.classes, dtype=object)[decided]
-        columns["probability"] = (
-            chances[:, 1] if target.kind == "binary" else chances.amax(1)
-        ).numpy()
-    columns["missing"] = _names(~mask, model.manifest.parties)
-    columns["suspects"] = _names(outcome.suspects, model.manifest.parties)
-    if outcome.certified is not None:
-        columns["certified"] = outcome.certified.cpu().numpy()
-    return pd.DataFrame(columns)
-
-
-def _names(mask: Tensor, parties: list[str]) -> np.ndarray:
-    patterns, which = np.unique(mask.cpu().numpy(), axis=0, return_inverse=True)
-    joined = ["|".join(np.array(parties)[pattern]) for pattern in patterns]
-    return np.array(joined, dtype=object)[which]

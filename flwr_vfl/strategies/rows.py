@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flwr_vfl.data.labels import Labels
-from flwr_vfl.data.splitting import TEST, TRAIN, VALIDATION, split_rows
+from flwr_vfl.data.labels.reading import Labels
+from flwr_vfl.data.labels.splitting import TEST, TRAIN, VALIDATION, split_rows
 from flwr_vfl.errors import InputError
 from flwr_vfl.models.task import Task
 from flwr_vfl.privacy.randomized_response import flip_labels

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flwr_vfl.hooks.server import join
 from flwr_vfl.models.heads import draw_seed, step_head
 from flwr_vfl.models.passes import (
     batch_size_for,
@@ -16,7 +17,6 @@ from flwr_vfl.models.passes import (
 )
 from flwr_vfl.protocol.messages import Embeddings, Schedule
 from flwr_vfl.randomness import derive_generator, derive_seed, seeded
-from flwr_vfl.strategies.hooks import join
 from flwr_vfl.strategies.teams import Classroom, Team
 
 _MIN_HEAD_STEPS = 50

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from flwr_vfl import storage
-from flwr_vfl.data.splitting import TRAIN, VALIDATION
+from flwr_vfl.data.labels.splitting import TRAIN, VALIDATION
 from flwr_vfl.errors import InputError
 from flwr_vfl.models.bottoms import DEFAULT_WIDTH
 from flwr_vfl.models.heads import mlp_head
@@ -20,8 +20,9 @@ from flwr_vfl.randomness import derive_key, derive_seed, seeded
 from flwr_vfl.strategies.model import build_head
 from flwr_vfl.strategies.own_features import OwnFeatures
 from flwr_vfl.strategies.schedules import SCHEDULES
-from flwr_vfl.strategies.settings import CONNECTION, OWN_FEATURES, StrategySettings
+from flwr_vfl.strategies.settings import OWN_FEATURES, StrategySettings
 from flwr_vfl.strategies.teams import Classroom, Team
+from flwr_vfl.transport.settings import CONNECTION
 
 
 class Session:
@@ -204,7 +205,7 @@ class Session:
         }
 
     def _add_own_features(self) -> None:
-        from flwr_vfl.data.preprocessing import NoFeaturesError, Preprocessor
+        from flwr_vfl.data.features.preprocessing import NoFeaturesError, Preprocessor
 
         room, rows = self.room, self.room.rows
         table = rows.labels.features

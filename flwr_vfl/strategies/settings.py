@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from flwr_vfl.data.options import LabelOptions, ReadOptions
-from flwr_vfl.devices import DeviceName
 from flwr_vfl.errors import InputError
 from flwr_vfl.plugins import Plugin, Reference
 from flwr_vfl.protocol.encoding import Encoding
-from flwr_vfl.protocol.messages import MAX_WIDTH, NAME_PATTERN, Matching, Name, Schedule
-from flwr_vfl.settings import Settings, suggest
+from flwr_vfl.protocol.messages import MAX_WIDTH, NAME_PATTERN, Name, Schedule
+from flwr_vfl.settings import suggest
+from flwr_vfl.transport.settings import Connection
 
 DEFAULT_ROUNDS = 12
 OWN_FEATURES = "label-holder"
@@ -28,19 +28,6 @@ def _split_names(value: Any) -> Any:
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
-
-
-class Connection(Settings):
-    """How to reach the parties. None of it changes what is learned, so a later run may differ."""
-
-    matching: Matching = "private"
-    patience: float = Field(default=300, ge=0)
-    continue_without: bool = False
-    pins: dict[str, int] = Field(default_factory=dict)
-    device: DeviceName = "auto"
-
-
-CONNECTION = frozenset(Connection.model_fields)
 
 
 class StrategySettings(LabelOptions, Connection):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flwr_vfl.data.splitting import TEST, TRAIN, VALIDATION
+from flwr_vfl.data.labels.splitting import TEST, TRAIN, VALIDATION
 from flwr_vfl.models.heads import draw_seed, feature_scale, fit_head, mlp_head
 from flwr_vfl.models.passes import forward_frozen
 from flwr_vfl.models.task import Task

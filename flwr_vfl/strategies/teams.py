@@ -14,7 +14,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from flwr_vfl import storage
-from flwr_vfl.data.splitting import TRAIN, VALIDATION
+from flwr_vfl.data.labels.splitting import TRAIN, VALIDATION
+from flwr_vfl.hooks.pipeline import Pipeline
+from flwr_vfl.hooks.server import Blocks, HookContext, Phase, join, split_like
 from flwr_vfl.models.passes import (
     build_optimizer,
     forward_frozen,
@@ -23,11 +25,9 @@ from flwr_vfl.models.passes import (
 )
 from flwr_vfl.protocol.messages import Embeddings
 from flwr_vfl.randomness import derive_generator, derive_key
-from flwr_vfl.strategies.arrivals import Screen
-from flwr_vfl.strategies.hooks import Blocks, HookContext, Phase, join, split_like
-from flwr_vfl.strategies.pipeline import Pipeline
 from flwr_vfl.strategies.rows import JobRows
 from flwr_vfl.strategies.settings import StrategySettings
+from flwr_vfl.strategies.validator import EmbeddingValidator
 
 # A first step that learnt a weak signal can still be overconfident, and raise the loss a little.
 _UNTRAINED_HANDICAP = 1.15
@@ -40,7 +40,7 @@ class Classroom:
     rows: JobRows
     settings: StrategySettings
     pipeline: Pipeline
-    screen: Screen
+    screen: EmbeddingValidator
     secret: bytes
     rounds: int
     trusted: Sequence[str]

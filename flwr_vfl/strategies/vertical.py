@@ -13,17 +13,14 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from flwr_vfl import storage
-from flwr_vfl.data.labels import read_labels
+from flwr_vfl.data.labels.reading import read_labels
 from flwr_vfl.errors import InputError, PartyError, explain_memory
+from flwr_vfl.hooks.pipeline import Pipeline
+from flwr_vfl.log import logger
 from flwr_vfl.protocol.messages import Embeddings, Finish, Step
-from flwr_vfl.strategies import logger
-from flwr_vfl.strategies.arrivals import Screen, read_embeddings
-from flwr_vfl.strategies.closing import close_training
-from flwr_vfl.strategies.defenses import build_hooks
-from flwr_vfl.strategies.federation import Federation
+from flwr_vfl.strategies.finalizing import close_training
+from flwr_vfl.strategies.hook_lists import build_hooks
 from flwr_vfl.strategies.model import is_finished, model_folder, tensor_like
-from flwr_vfl.strategies.opening import open_training
-from flwr_vfl.strategies.pipeline import Pipeline
 from flwr_vfl.strategies.rows import JobRows
 from flwr_vfl.strategies.session import Session
 from flwr_vfl.strategies.settings import (
@@ -32,7 +29,11 @@ from flwr_vfl.strategies.settings import (
     StrategySettings,
     checked_parties,
 )
+from flwr_vfl.strategies.setup import open_training
 from flwr_vfl.strategies.teams import Classroom
+from flwr_vfl.strategies.validator import EmbeddingValidator
+from flwr_vfl.transport.federation import Federation
+from flwr_vfl.transport.requests import read_embeddings
 
 
 class VerticalStrategy(Strategy):
@@ -206,7 +207,10 @@ class VerticalStrategy(Strategy):
         labels = read_labels(self._labels, settings)
         secret = storage.keep_secret(self._store, secrets.token_bytes(32))
         rows, pipeline = JobRows(labels, settings, secret), Pipeline(build_hooks(settings))
-        screen, trusted = Screen({}, tensor_like(settings)), (*settings.trusted, OWN_FEATURES)
+        screen, trusted = (
+            EmbeddingValidator({}, tensor_like(settings)),
+            (*settings.trusted, OWN_FEATURES),
+        )
         room = Classroom(rows, settings, pipeline, screen, secret, rounds, trusted)
         session = self._session = Session(room, self._folder, self.parties)
         federation = self._federation = Federation(grid, self.parties, settings, timeout)

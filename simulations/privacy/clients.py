@@ -11,7 +11,7 @@ from torch import nn
 from flwr_vfl.audit.privacy.replay import Capture, class_labels, replay
 from flwr_vfl.audit.privacy.subjects import Subject
 from flwr_vfl.clients.settings import PartySettings
-from flwr_vfl.data.reading import read_table
+from flwr_vfl.data.sources.reading import read_table
 from flwr_vfl.devices import DeviceName
 from simulations.privacy.bench import Images
 

@@ -106,8 +106,8 @@ def _warm_up() -> None:
     import sklearn.metrics  # noqa: F401
 
     import flwr_vfl.clients.replies
-    import flwr_vfl.data.preprocessing
-    import flwr_vfl.data.reading  # noqa: F401
+    import flwr_vfl.data.features.preprocessing
+    import flwr_vfl.data.sources.reading  # noqa: F401
 
     torch.optim.Adam([torch.zeros(1)], fused=True).step()
 

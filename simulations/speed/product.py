@@ -6,9 +6,9 @@ from flwr.app import ArrayRecord
 from flwr.serverapp import Grid
 
 from flwr_vfl import Hook, HookContext, Job
+from flwr_vfl.hooks.server import Blocks
 from flwr_vfl.jobs.job import strategy_of
 from flwr_vfl.jobs.simulation import local_grid, party_node
-from flwr_vfl.strategies.hooks import Blocks
 from simulations.speed.race import Clock, Lap, Race, accuracy
 
 

@@ -7,7 +7,7 @@ from flwr_vfl.attacks.unsplit import UnSplit
 from flwr_vfl.audit.privacy import active, passive
 from flwr_vfl.audit.privacy.subjects import Subject
 from flwr_vfl.clients.settings import PartySettings
-from flwr_vfl.data.reading import read_table
+from flwr_vfl.data.sources.reading import read_table
 from simulations.privacy.clients import client, one_conv, one_dense, trained
 from simulations.privacy.lemmas import digits, known_layer
 from tests.federations import tables

@@ -7,7 +7,7 @@ from flwr_vfl.attacks.label_inference import posterior
 from flwr_vfl.audit.privacy.labels import infer_labels
 from flwr_vfl.audit.privacy.subjects import Subject
 from flwr_vfl.clients.settings import PartySettings
-from flwr_vfl.data.reading import read_table
+from flwr_vfl.data.sources.reading import read_table
 from simulations.privacy.clients import trained
 
 ROWS = 2000

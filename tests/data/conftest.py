@@ -3,9 +3,9 @@ import itertools
 import numpy as np
 import pytest
 
+from flwr_vfl.data.features.preprocessing import Preprocessor
 from flwr_vfl.data.options import ReadOptions
-from flwr_vfl.data.preprocessing import Preprocessor
-from flwr_vfl.data.reading import read_table
+from flwr_vfl.data.sources.reading import read_table
 
 
 @pytest.fixture

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from flwr_vfl.data import cells, delimited
+from flwr_vfl.data import cells
 from flwr_vfl.data.options import ReadOptions
-from flwr_vfl.data.reading import read_table
+from flwr_vfl.data.sources import delimited
+from flwr_vfl.data.sources.reading import read_table
 from flwr_vfl.errors import InputError
 
 CLEAN = "id,age,city\n007,31,Köln\nNA,45,Oslo\n12345678901234567890,52,Rome\n"

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from flwr_vfl.data.options import ReadOptions
-from flwr_vfl.data.reading import read_table
+from flwr_vfl.data.sources.reading import read_table
 from flwr_vfl.errors import InputError
 
 OPTIONS = ReadOptions()

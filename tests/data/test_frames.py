@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from flwr_vfl.data.labels import read_labels
+from flwr_vfl.data.labels.reading import read_labels
 from flwr_vfl.data.options import LabelOptions, ReadOptions
-from flwr_vfl.data.reading import read_table
+from flwr_vfl.data.sources.reading import read_table
 from flwr_vfl.errors import InputError
 
 X = np.arange(60) % 3

@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from flwr_vfl.data.labels import Target, read_labels
+from flwr_vfl.data.labels.reading import Target, read_labels
+from flwr_vfl.data.labels.splitting import TEST, TRAIN, VALIDATION
+from flwr_vfl.data.labels.target_checks import class_notes
 from flwr_vfl.data.options import LabelOptions
-from flwr_vfl.data.splitting import TEST, TRAIN, VALIDATION
-from flwr_vfl.data.target_checks import class_notes
 from flwr_vfl.errors import InputError
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from flwr_vfl.data.options import ReadOptions
-from flwr_vfl.data.reading import read_table
+from flwr_vfl.data.sources.reading import read_table
 from flwr_vfl.errors import InputError
 
 

@@ -31,6 +31,6 @@ def test_a_bad_option_is_named(values, message):
 
 
 def test_options_and_splitting_import_nothing_heavy():
-    code = "import sys, flwr_vfl.data.options, flwr_vfl.data.splitting; print(*sys.modules)"
+    code = "import sys, flwr_vfl.data.options, flwr_vfl.data.labels.splitting; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"pandas", "pyarrow", "sklearn", "torch", "flwr"} & set(modules)

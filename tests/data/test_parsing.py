@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flwr_vfl.data.dates import read_dates
-from flwr_vfl.data.numbers import read_numbers
+from flwr_vfl.data.values.dates import read_dates
+from flwr_vfl.data.values.numbers import read_numbers
 from flwr_vfl.errors import InputError
 
 SEEDED = settings(derandomize=True, max_examples=60, deadline=None, database=None)

@@ -5,11 +5,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from flwr_vfl.data.labels import read_labels
+from flwr_vfl.data.features.preprocessing import Preprocessor
+from flwr_vfl.data.labels.reading import read_labels
 from flwr_vfl.data.options import LabelOptions, ReadOptions
-from flwr_vfl.data.placeholders import find_placeholders
-from flwr_vfl.data.preprocessing import Preprocessor
-from flwr_vfl.data.reading import read_table
+from flwr_vfl.data.sources.reading import read_table
+from flwr_vfl.data.values.placeholders import find_placeholders
 from flwr_vfl.errors import InputError
 
 RNG = np.random.default_rng(0)

@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from flwr_vfl.data.features.preprocessing import NoFeaturesError, Preprocessor
+from flwr_vfl.data.features.scaling import BOUND
 from flwr_vfl.data.options import ReadOptions
-from flwr_vfl.data.preprocessing import NoFeaturesError, Preprocessor
-from flwr_vfl.data.reading import read_table
-from flwr_vfl.data.scaling import BOUND
+from flwr_vfl.data.sources.reading import read_table
 from flwr_vfl.errors import InputError
 
 ROWS = 200

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flwr_vfl.data.splitting import TEST, TRAIN, split_rows
+from flwr_vfl.data.labels.splitting import TEST, TRAIN, split_rows
 from flwr_vfl.errors import InputError
 
 

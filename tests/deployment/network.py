@@ -43,8 +43,8 @@ class Network(LocalGrid):
         self.nodes, self.sent, self.pending = {}, [], {}
         self._events, self._ids = [], itertools.count(100)
         clock = SimpleNamespace(monotonic=lambda: self.now, sleep=self.sleep)
-        for module in ("federation", "roster"):
-            monkeypatch.setattr(f"flwr_vfl.strategies.{module}.time", clock)
+        for module in ("federation", "discovery"):
+            monkeypatch.setattr(f"flwr_vfl.transport.{module}.time", clock)
         for name in job.names:
             self.start(name)
 

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from flwr_vfl import HookContext
+from flwr_vfl.defenses.baselines import LaplaceNoise, Sparsification, Vflip
+from flwr_vfl.defenses.consensus import Consensus
+from flwr_vfl.defenses.published import DescentPurification
+from flwr_vfl.defenses.purification import SearchPurification
+from flwr_vfl.defenses.quarantine import Quarantine
+from flwr_vfl.hooks.server import join
 from flwr_vfl.models.task import Task
-from flwr_vfl.strategies.defenses.baselines import LaplaceNoise, Sparsification, Vflip
-from flwr_vfl.strategies.defenses.consensus import Consensus
-from flwr_vfl.strategies.defenses.published import DescentPurification
-from flwr_vfl.strategies.defenses.quarantine import Quarantine
-from flwr_vfl.strategies.defenses.search import SearchPurification
-from flwr_vfl.strategies.hooks import join
 
 CLASSES = Task("multiclass", 4)
 

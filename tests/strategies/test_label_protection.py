@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from flwr_vfl import train
-from flwr_vfl.data.labels import read_labels
+from flwr_vfl.data.labels.reading import read_labels
 from flwr_vfl.errors import InputError
 from flwr_vfl.jobs.job import secret_of, strategy_of
 from flwr_vfl.protocol.envelope import verify

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from flwr_vfl import Hook, HookContext, VflError
-from flwr_vfl.strategies.pipeline import Pipeline
+from flwr_vfl.hooks.pipeline import Pipeline
 
 
 def blocks():

@@ -11,7 +11,7 @@ from flwr_vfl.audit.section import Section, picture, render
 from flwr_vfl.clients.config import load_party
 from flwr_vfl.clients.model import Record
 from flwr_vfl.clients.settings import PartySettings
-from flwr_vfl.data.reading import read_table
+from flwr_vfl.data.sources.reading import read_table
 from flwr_vfl.devices import DeviceName
 from flwr_vfl.errors import InputError
 from flwr_vfl.models.task import METRIC_NAMES

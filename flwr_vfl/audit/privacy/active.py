@@ -15,8 +15,8 @@ from flwr_vfl.audit.privacy.scores import LINEUP, Leak
 from flwr_vfl.audit.privacy.subjects import Subject
 from flwr_vfl.devices import DeviceName
 from flwr_vfl.errors import InputError
+from flwr_vfl.hooks.server import Hook
 from flwr_vfl.protocol.messages import Schedule
-from flwr_vfl.strategies.hooks import Hook
 
 # One round of the epoch schedule costs about as much as this many steps of the batch schedule.
 _STEPS_PER_ROUND = 40

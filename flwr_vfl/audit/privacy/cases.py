@@ -13,16 +13,16 @@ from flwr_vfl import storage
 from flwr_vfl.audit.privacy.passive import shuffled
 from flwr_vfl.audit.privacy.replay import class_names
 from flwr_vfl.audit.privacy.subjects import Subject, as_frame
-from flwr_vfl.clients.hooks import PartyHook
 from flwr_vfl.clients.model import Record
 from flwr_vfl.clients.settings import PartySettings
-from flwr_vfl.data.labels import Labels, read_labels
-from flwr_vfl.data.reading import read_table
+from flwr_vfl.data.labels.reading import Labels, read_labels
+from flwr_vfl.data.sources.reading import read_table
 from flwr_vfl.data.table import Table
 from flwr_vfl.devices import DeviceName
 from flwr_vfl.errors import InputError
-from flwr_vfl.strategies.defenses import build_hooks
-from flwr_vfl.strategies.hooks import Hook
+from flwr_vfl.hooks.party import PartyHook
+from flwr_vfl.hooks.server import Hook
+from flwr_vfl.strategies.hook_lists import build_hooks
 from flwr_vfl.strategies.settings import DEFAULT_ROUNDS, StrategySettings
 
 _ROWS = 8000

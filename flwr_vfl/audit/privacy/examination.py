@@ -16,8 +16,8 @@ from flwr_vfl.clients.bottom import exposure_warning, rotation_position
 from flwr_vfl.clients.settings import PRESETS
 from flwr_vfl.devices import DeviceName
 from flwr_vfl.errors import VflError
+from flwr_vfl.log import logger
 from flwr_vfl.privacy.noise import gaussian_epsilon
-from flwr_vfl.strategies import logger
 
 KNOWN_ROWS = 500
 DELTA = 1e-5

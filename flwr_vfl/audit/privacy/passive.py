@@ -14,7 +14,7 @@ from flwr_vfl.audit.privacy.scores import LINEUP, Leak, Scorer
 from flwr_vfl.audit.privacy.subjects import Subject
 from flwr_vfl.clients.model import PartyModel, Record
 from flwr_vfl.clients.store import Store
-from flwr_vfl.data.preprocessing import Preprocessor
+from flwr_vfl.data.features.preprocessing import Preprocessor
 from flwr_vfl.devices import DeviceName
 
 VICTIMS = 5 * LINEUP

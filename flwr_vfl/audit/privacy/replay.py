@@ -15,7 +15,7 @@ from flwr_vfl.audit.privacy.scores import Scorer
 from flwr_vfl.audit.privacy.subjects import Subject
 from flwr_vfl.audit.section import unlogged
 from flwr_vfl.clients.model import Record
-from flwr_vfl.data.preprocessing import Preprocessor
+from flwr_vfl.data.features.preprocessing import Preprocessor
 from flwr_vfl.jobs.job import Job, rows_of, strategy_of
 from flwr_vfl.jobs.simulation import local_grid, own_logs, party_node
 from flwr_vfl.protocol.messages import MAX_WIDTH

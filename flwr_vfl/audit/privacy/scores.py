@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from flwr_vfl.data.preprocessing import Preprocessor
+from flwr_vfl.data.features.preprocessing import Preprocessor
 
 LINEUP = 100
 _SHOWN = 10

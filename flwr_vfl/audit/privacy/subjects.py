@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from flwr_vfl.audit.privacy.scores import Scorer
 from flwr_vfl.clients.bottom import build_bottom
 from flwr_vfl.clients.settings import Party, PartySettings
-from flwr_vfl.data.conventions import Conventions
+from flwr_vfl.data.features.preprocessing import Preprocessor
 from flwr_vfl.data.options import ReadOptions
-from flwr_vfl.data.preprocessing import Preprocessor
 from flwr_vfl.data.table import Table
+from flwr_vfl.data.values.conventions import Conventions
 
 LIMITS = ("width", "clip", "noise", "decorrelation", "max_versions")
 _ANY_REQUEST = {"allow": "both", "private_matching_only": False}

@@ -1,0 +1,131 @@
+"""Put a party's training requests in order, and find the training that each is about.
+
+A request's *turn* is its attempt and its number. An earlier turn than the last is refused, and
+the same turn gets the same answer.
+"""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from flwr_vfl import storage
+from flwr_vfl.clients.bottom import exposure_warning
+from flwr_vfl.clients.matches import Matcher
+from flwr_vfl.clients.model import PartyModel, Record
+from flwr_vfl.clients.settings import Party
+from flwr_vfl.clients.store import Store
+from flwr_vfl.clients.training import Training
+from flwr_vfl.protocol.encoding import Encoding
+from flwr_vfl.protocol.messages import Embeddings, Finish, ModelRequest, Start, Step
+from flwr_vfl.protocol.refusals import Refusal, RefusedError
+
+Turn = tuple[int, int]
+
+_TURN, _ROWS = "turn.safetensors", "rows.safetensors"
+
+
+def load_record(store: Store, request: ModelRequest) -> tuple[Record, dict[str, Tensor]]:
+    """Return the stored model that `request` is about, or refuse it."""
+    folder = store.model_folder(request.model)
+    if not (folder / "model.safetensors").exists():
+        detail = f"{store.folder} does not hold the model {request.model}."
+        raise RefusedError(Refusal.UNKNOWN_MODEL, f"{detail} Use the store that trained it.")
+    record, tensors = Record.load(folder)
+    _check_record(record, request)
+    return record, tensors
+
+
+class RequestSequencer:
+    """Answers ``Start``, ``Step`` and ``Finish`` for any of a party's models."""
+
+    def __init__(self, party: Party, store: Store, matcher: Matcher, resident: bool) -> None:
+        self._party, self._store, self._matcher, self._resident = party, store, matcher, resident
+        self._training: Training | None = None
+        self._answered: dict[str, tuple[Turn, Embeddings | None]] = {}
+
+    def answer(self, request: Start | Step | Finish) -> tuple[Embeddings, Encoding]:
+        """Return the reply and its encoding."""
+        folder = self._store.model_folder(request.model)
+        turn, (last, reply) = (request.attempt, request.number), self._last_answer(folder)
+        if turn < last:
+            raise RefusedError(Refusal.LATE)
+        training = self._begin(request) if isinstance(request, Start) else self._resume(request)
+        record = training.model.record
+        self._matcher.dataset(record.dataset).check_unchanged(record.fingerprint)
+        if turn > last or reply is None:
+            if isinstance(request, Step) and record.final is not None:
+                raise RefusedError(Refusal.FINISHED)
+            if not self._resident or not isinstance(request, Step) or request.ends_epoch:
+                storage.save(folder / _TURN, "turn", {"turn": turn})
+            reply = self._take(request, training)
+            self._answered[request.model] = turn, reply
+        return reply, "lossless" if isinstance(request, Finish) else record.encoding
+
+    def _take(self, request: Start | Step | Finish, training: Training) -> Embeddings:
+        if isinstance(request, Start):
+            return training.start(request)
+        if isinstance(request, Step):
+            return training.step(request)
+        reply = training.finish(request)
+        (training.model.folder / _ROWS).unlink(missing_ok=True)
+        self._training = None
+        return reply
+
+    def _last_answer(self, folder: Path) -> tuple[Turn, Embeddings | None]:
+        if folder.name in self._answered:
+            return self._answered[folder.name]
+        path = folder / _TURN
+        return (tuple(storage.load(path, "turn")[0]["turn"]) if path.exists() else (0, 0)), None
+
+    def _begin(self, request: Start) -> Training:
+        from flwr_vfl.data.features.preprocessing import Preprocessor
+
+        party, store, folder = self._party, self._store, self._store.model_folder(request.model)
+        known = (folder / "model.safetensors").exists()
+        if known and load_record(store, request)[0].final is not None:
+            raise RefusedError(Refusal.FINISHED)
+        if not 0 < request.train_rows <= len(request.handles) - request.validation_rows:
+            raise RefusedError(Refusal.MALFORMED, "The request's row counts do not add up.")
+        match, rows, table = self._matcher.rows(request, request.model, "train")
+        preprocessor = Preprocessor.fit(table, torch.arange(request.train_rows).numpy(), party)
+        inputs, ids = torch.from_numpy(preprocessor.transform(table)), table.ids.tolist()
+        record = Record(
+            **request.model_dump(include=set(Record.__annotations__)),
+            dataset=match["dataset"],
+            fingerprint=match["fingerprint"],
+            shape=list(preprocessor.shape),
+            settings=party.stored(),
+            preprocessing=preprocessor.state(),
+        )
+        model = PartyModel(record, party, store)
+        store.note([*table.notes, *preprocessor.notes, exposure_warning(model.bottom)])
+        if not self._resident:
+            cache = {"inputs": inputs, "ids": storage.pack_json(ids)}
+            storage.save(folder / _ROWS, "party rows", {}, cache)
+        record.save(folder, {"rows": rows})
+        self._training = Training(model, rows, ids, inputs, self._resident)
+        return self._training
+
+    def _resume(self, request: Step | Finish) -> Training:
+        if self._training is not None and self._training.model.record.model == request.model:
+            _check_record(self._training.model.record, request)
+            return self._training
+        record, tensors = load_record(self._store, request)
+        model = PartyModel(record, self._party, self._store)
+        if record.final is not None:
+            model.load_final(tensors)
+        if (model.folder / _ROWS).exists():
+            _, cache = storage.load(model.folder / _ROWS, "party rows")
+            ids, inputs = storage.unpack_json(cache["ids"]), cache["inputs"]
+        else:
+            dataset = self._matcher.dataset(record.dataset)
+            ids, inputs = dataset.preprocessed(record, tensors["rows"])
+        self._training = Training(model, tensors["rows"], ids, inputs, self._resident)
+        return self._training
+
+
+def _check_record(record: Record, request: ModelRequest) -> None:
+    expected = (request.party, request.model, request.manifest)
+    if (record.party, record.model, record.manifest) != expected:
+        raise RefusedError(Refusal.OTHER_MODEL)

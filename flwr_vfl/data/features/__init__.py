@@ -1,0 +1,1 @@
+"""Turning a table into the inputs of a model."""

@@ -1,0 +1,227 @@
+"""Reading the label holder's rows: the target, an optional split, and its own features."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from flwr_vfl.data import cells
+from flwr_vfl.data.cells import Rows
+from flwr_vfl.data.labels.splitting import TEST, TRAIN, VALIDATION
+from flwr_vfl.data.labels.target import Target
+from flwr_vfl.data.labels.target_checks import check_varies, class_notes, leak_notes
+from flwr_vfl.data.labels.targets import is_labelled, read_target
+from flwr_vfl.data.names import Names, fold, quote
+from flwr_vfl.data.options import LabelOptions
+from flwr_vfl.data.sources.arrays import id_sheet, split_pair
+from flwr_vfl.data.sources.frames import to_arrow, to_column
+from flwr_vfl.data.sources.limits import Limits
+from flwr_vfl.data.sources.reading import is_dataset, is_pandas, read_table
+from flwr_vfl.data.sources.sheet import build_table
+from flwr_vfl.data.table import Table
+from flwr_vfl.data.values.parsing import Parser
+from flwr_vfl.data.values.placeholders import read_codes
+from flwr_vfl.errors import InputError
+
+__all__ = ["Labels", "Target", "check_matched", "read_labels"]
+
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("validation", "validate", "valid", "val", "dev"), VALIDATION),
+    **dict.fromkeys(("test", "testing", "holdout"), TEST),
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Labels:
+    """The labelled rows, sorted by id so that their order says nothing about the target.
+
+    Attributes
+    ----------
+    ids, written_ids : ndarray of str
+        As in `Table`.
+    values : ndarray
+        Class indices, int64 of shape [n], or raw regression targets, float64 of shape [n, t].
+    split : ndarray of int8, optional
+        `TRAIN`, `VALIDATION` or `TEST` for each row, if a column says so.
+    features : Table, optional
+        The label holder's other columns, in the order of `ids`.
+    table : Table
+        The same, even if there is no such column.
+    unlabelled : int
+        How many rows were left out for lack of a label.
+    notes : list of str
+        What the owner should know about the file and the target.
+    """
+
+    name: str
+    ids: NDArray[np.object_]
+    written_ids: NDArray[np.object_]
+    target: Target
+    values: NDArray[Any]
+    split: NDArray[np.int8] | None
+    features: Table | None
+    table: Table
+    unlabelled: int
+    notes: list[str]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+def read_labels(source: object, options: LabelOptions, *, name: str = "the labels") -> Labels:
+    """Read the label holder's file.
+
+    Parameters
+    ----------
+    source : path, DataFrame, Series, array or (ids, array)
+        A Series has its ids in its index, and the ids of a bare array are its row numbers.
+    options : LabelOptions
+    name : str
+        What messages call a source that is not a file.
+    """
+    if (
+        isinstance(source, str | os.PathLike)
+        or is_pandas(source, "DataFrame")
+        or is_dataset(source)
+    ):
+        table = read_table(source, options, name=name)
+        if table.array is not None:
+            raise InputError(f"{table.name}: labels need named columns. Save them as CSV.")
+        names = Names(table.columns, table.name)
+        targets = [names.require(column, "target column") for column in options.target_columns]
+    else:
+        table = _bare_labels(source, options, name)
+        names, targets = Names(table.columns, name), list(table.columns)
+    rows = _labelled_rows(table, targets, options)
+    target, values = read_target(table, targets, rows, options)
+    split, used = None, set(targets)
+    if options.split_column is not None:
+        used.add(column := names.require(options.split_column, "split column"))
+        split = _read_split(table, column, rows)
+
+    _check_kinds(names, table.name, options)
+    others = {name: column for name, column in table.columns.items() if name not in used}
+    own = replace(table, columns=others, notes=[]).take(rows)
+    ignored = {names.find(name) or "" for name, kind in options.columns.items() if kind == "ignore"}
+    notes = table.notes + leak_notes(own, target, values, ignored)
+    return Labels(
+        name=table.name,
+        ids=own.ids,
+        written_ids=own.written_ids,
+        target=target,
+        values=values,
+        split=split,
+        features=own if set(others) - ignored else None,
+        table=own,
+        unlabelled=len(table) - len(rows),
+        notes=notes,
+    )
+
+
+def check_matched(
+    labels: Labels, held: Mapping[str, cells.Mask], is_training: cells.Mask | None = None
+) -> list[str]:
+    """Refuse a target that is constant on the rows that the parties hold, and return notes on it.
+
+    `held` says for each party which of the labelled rows it holds.
+    """
+    target, values = labels.target, labels.values
+    matched = np.logical_or.reduce(list(held.values()))
+    check_varies(target, values[matched], "rows that match a party's ids")
+    if is_training is not None:
+        check_varies(target, values[matched & is_training], "training rows that a party holds")
+    notes = class_notes(target, values[matched])
+    for party, rows in held.items():
+        if target.classes and len(present := np.unique(values[rows])) == 1:
+            notes.append(
+                f"'{party}' holds only rows of the class {quote(target.classes[present[0]])}, so "
+                "the model learns from its presence and not from its columns."
+            )
+    return notes
+
+
+def _check_kinds(names: Names, source: str, options: LabelOptions) -> None:
+    roles = {fold(name) for name in options.verbatim_columns}
+    for name in options.columns:
+        if fold(name) not in roles and names.find(name) is None:
+            raise InputError(
+                f"{source}: 'columns' names {quote(name)}, and there is no such column. If it is a "
+                f"party's, set 'columns' among that party's keys. {names.hint(name)}"
+            )
+
+
+def _bare_labels(source: Any, options: LabelOptions, name: str) -> Table:
+    """Return a table of just the targets, from a source without column names."""
+    if is_pandas(source, "Series"):
+        source = (source.index.to_frame().to_numpy(object), source.to_numpy())
+    ids, array = split_pair(source, name)
+    array = array[:, None] if array.ndim == 1 else array
+    names = list(options.target_columns)
+    if array.ndim == 2 and len(names) == 1 and array.shape[1] > 1:
+        names = [f"{names[0]}[{position}]" for position in range(array.shape[1])]
+    columns = [to_column(to_arrow(part), True) for part in array.T] if array.ndim == 2 else []
+    if len(columns) != len(names) or any(column is None for column in columns):
+        raise InputError(
+            f"{name}: an array of shape {array.shape} does not fit {len(names)} target "
+            "column(s). Give one label per row, or one number per row and target."
+        )
+    Limits(name, options).rows(len(array))
+    sheet = id_sheet(ids, len(array), name)
+    table = build_table(sheet, options.model_copy(update={"id": tuple(sheet.headers)}))
+    table.columns = dict(zip(names, columns, strict=True))
+    return table
+
+
+def _labelled_rows(table: Table, targets: list[str], options: LabelOptions) -> Rows:
+    """Return the rows that have every target, in the order of their ids."""
+    labelled = np.ones(len(table), bool)
+    for name in targets:
+        coded = _is_placeholder(table, name, options)
+        labelled &= is_labelled(table, name) & ~coded
+        left = cells.take(table.columns[name], np.flatnonzero(labelled))
+        if coded.any() and len(cells.distinct(left)[0]) < 2:
+            raise InputError(
+                f"{table.name}: without its placeholders, '{name}' has at most one value. If they "
+                "are meant for other columns, list them by column under 'placeholders'."
+            )
+        if not labelled.any():
+            raise InputError(
+                f"{table.name}: no row has a label in '{name}'. Fill it, or name another target."
+            )
+    if not labelled.all():
+        table.note(
+            f"{(~labelled).sum():,} of {len(table):,} rows have no label and are left out, the "
+            f"first on {table.place(int(labelled.argmin()))}."
+        )
+    order: Rows = pc.sort_indices(pa.array(table.ids, pa.large_string())).to_numpy().astype(np.intp)
+    return order[labelled[order]]
+
+
+def _is_placeholder(table: Table, name: str, options: LabelOptions) -> cells.Mask:
+    declared = options.placeholders
+    if isinstance(declared, dict):
+        declared = {fold(column): codes for column, codes in declared.items()}.get(fold(name), ())
+    if not declared:
+        return np.zeros(len(table), bool)
+    parser = Parser("number", table.decimal)
+    return np.isin(parser.parse(table, name), read_codes(declared, parser, table.name))
+
+
+def _read_split(table: Table, name: str, rows: Rows) -> NDArray[np.int8]:
+    words, codes = cells.distinct(cells.take(table.columns[name], rows))
+    split = np.array([_SPLITS.get(key, -1) for key in cells.category_keys(words)], np.int8)[codes]
+    if (split < 0).any():
+        first = split.argmin()
+        raise InputError(
+            f"{table.name}: the split column '{name}' has {quote(words[codes[first]].as_py())} on "
+            f"{table.place(rows[first])}. Write train, validation or test in every labelled row."
+        )
+    if not (split == TRAIN).any():
+        raise InputError(f"{table.name}: no row says train in '{name}'. Mark the training rows.")
+    return split

@@ -1,0 +1,1 @@
+"""Reading files, DataFrames and arrays into a table."""

@@ -1,0 +1,1 @@
+"""Reading numbers, dates and codes as people write them."""

@@ -1,0 +1,145 @@
+"""Decide on held-out rows which parties the purifier may drop on the other parties' word."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from flwr_vfl.hooks.server import HookContext
+from flwr_vfl.models.heads import draw_seed, fit_head, mlp_head
+from flwr_vfl.models.passes import forward_frozen
+from flwr_vfl.randomness import seeded
+from flwr_vfl.recovery.blocks import expand_mask
+from flwr_vfl.recovery.costs import TOLERATED_COST, HeldOut, is_small, required_strata
+from flwr_vfl.recovery.search import SearchPurifier, sample_rows
+
+TOO_FEW_ROWS = "the validation rows are too few to tell what doubting it would cost"
+UNRELATED = "their columns say too little about its own"
+COSTLY = "it knows things about the target that they do not"
+
+# How often another row's block must look worse than a row's own.
+_LEAST_DISCRIMINATION = 0.7
+_COST_OF_ABSENCE = 0.4
+_COST_BESIDE_A_LIAR = 0.03
+
+
+@dataclass
+class _Rows:
+    """Rows as `SearchPurifier` takes them, with their targets."""
+
+    bounded: Tensor
+    exact: Tensor
+    mask: Tensor
+    targets: Tensor
+
+    def __getitem__(self, rows: Tensor) -> "_Rows":
+        return _Rows(self.bounded[rows], self.exact[rows], self.mask[rows], self.targets[rows])
+
+
+def find_uncheckable(
+    purifier: SearchPurifier, bounded: Tensor, exact: Tensor, gains: Tensor, context: HookContext
+) -> dict[str, str]:
+    """Return the untrusted parties that the others cannot check, each with the reason.
+
+    Parameters
+    ----------
+    bounded, exact : Tensor
+        ``[n, D]``, the training and validation rows as `purifier` takes them.
+    gains : Tensor
+        ``[D]``, the factors that turn `exact` into an unbounded head's features.
+    """
+    assert context.targets is not None
+    task, strata = context.task, context.task.strata(context.targets)
+    rows = _Rows(bounded, exact, context.mask, context.targets)
+    train = rows[sample_rows(~context.is_validation, strata, context.generator)]
+    chosen = sample_rows(context.is_validation, strata, context.generator)
+    judge = _Judge(purifier, gains, context)
+    validation, required = rows[chosen], required_strata(strata, task.kind == "multiclass")
+    held_out = HeldOut(strata[chosen], required)
+    if held_out.is_enough:
+        judge.fit(train, validation)
+    reasons = {}
+    for party in purifier.candidates:
+        held = validation.mask[:, party]
+        if reason := judge.reason(party, validation[held], held_out[held]):
+            reasons[context.parties[party]] = reason
+    return reasons
+
+
+class _Judge:
+    """A head that can do without any blocks, and so shows what dropping one costs."""
+
+    def __init__(self, purifier: SearchPurifier, gains: Tensor, context: HookContext) -> None:
+        self._purifier, self._gains = purifier, gains
+        self._task, self._generator = context.task, context.generator
+        assert context.targets is not None
+        self._baseline = self._task.baseline(context.targets).to(gains)
+        with seeded(draw_seed(self._generator)):
+            self._head = mlp_head(len(gains), self._task.outputs).to(gains)
+
+    def fit(self, train: _Rows, validation: _Rows) -> None:
+        """Fit the head, with random blocks hidden in half of the rows."""
+        parts = []
+        for rows in (train, validation):
+            hidden_share = torch.rand(len(rows.mask), 1, generator=self._generator) - 0.5
+            shown = torch.rand(rows.mask.shape, generator=self._generator) > hidden_share
+            parts.append((self._features(rows, shown.to(rows.mask.device)), rows.targets))
+        fit_head(self._head, self._task, parts[0], parts[1], self._generator, checks=5)
+
+    def losses(self, rows: _Rows, shown: Tensor | None = None) -> Tensor:
+        """Return each row's loss when only the `shown` parties ``[M]`` are heard."""
+        features = self._features(rows, rows.mask if shown is None else shown)
+        return self._task.losses(forward_frozen(self._head, features), rows.targets)
+
+    def reason(self, party: int, rows: _Rows, held_out: HeldOut) -> str | None:
+        """Return why the others cannot check `party`, judged on held-out `rows` that it holds."""
+        if not held_out.is_enough:
+            return TOO_FEW_ROWS
+        own = torch.arange(rows.mask.shape[1], device=rows.mask.device) == party
+        evidence = self._purifier.evidence(rows.bounded, rows.exact, rows.mask)[:, party]
+        if self._discrimination(own, rows, evidence) < _LEAST_DISCRIMINATION:
+            return UNRELATED
+        losses, baseline = self.losses(rows), self._baseline.expand(len(evidence), -1)
+        learnt = float(held_out.means(self._task.losses(baseline, rows.targets) - losses).mean())
+        rise = self.losses(rows, ~own) - losses
+        if not is_small(held_out.means(rise), _COST_OF_ABSENCE * learnt):
+            return COSTLY
+        if not is_small(_cost_of_alarms(evidence, rise, held_out), TOLERATED_COST * learnt):
+            return COSTLY
+        # A party that stands in for this one now may lie later, so the cost must not rest on it.
+        for liars in self._purifier.liar_sets.to(own.device):
+            evidence = self._purifier.evidence_without(rows.bounded, rows.exact, rows.mask, liars)
+            rise = self.losses(rows, ~liars & ~own) - self.losses(rows, ~liars | own)
+            costs = _cost_of_alarms(evidence[:, party], rise, held_out)
+            if not is_small(costs, _COST_BESIDE_A_LIAR * learnt):
+                return COSTLY
+        return None
+
+    def _features(self, rows: _Rows, shown: Tensor) -> Tensor:
+        kept = rows.mask & shown
+        filled = self._purifier.fill(rows.bounded, kept)
+        return rows.exact.where(expand_mask(kept, self._purifier.widths), filled) * self._gains
+
+    def _discrimination(self, own: Tensor, rows: _Rows, evidence: Tensor) -> float:
+        """Return how often the others find another row's block further off than the true one."""
+        columns = expand_mask(own, self._purifier.widths)
+        order = torch.randperm(len(evidence), generator=self._generator).to(evidence.device)
+        bounded, exact = (part[order].where(columns, part) for part in (rows.bounded, rows.exact))
+        swapped = self._purifier.evidence(bounded, exact, rows.mask)[:, own][:, 0]
+        return float((swapped > evidence).double().mean())
+
+
+def _cost_of_alarms(evidence: Tensor, rise: Tensor, held_out: HeldOut) -> Tensor:
+    """Return each stratum's mean rise in loss if blocks are dropped where the alarm goes off.
+
+    Alarms are few, so it counts one more than occurred, and takes their cost from the 5% of the
+    stratum's rows that come nearest to one, unless those that occurred cost more.
+    """
+    costs = []
+    for rows in held_out.members():
+        alarms = int((evidence[rows] > 1).sum()) + 1
+        nearest = evidence[rows].topk(min(len(rows), max(alarms, len(rows) // 20, 3))).indices
+        estimated = rise[rows[nearest]].mean().clamp_min(0) * alarms
+        observed = rise[rows[evidence[rows] > 1]].sum()
+        costs.append(torch.maximum(estimated, observed) / (len(rows) + 1))
+    return torch.stack(costs)

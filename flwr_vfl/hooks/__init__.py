@@ -1,0 +1,1 @@
+"""The extension points of the label holder and of a party."""

@@ -1,0 +1,1 @@
+"""Finding the parties on a Flower grid, sending requests and retrying them."""

@@ -1,0 +1,289 @@
+"""Exchanges with the parties: push, poll, and retry until each has answered or is given up."""
+
+import math
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from flwr.app import Message, RecordDict
+from flwr.common.constant import ErrorCode
+from flwr.serverapp import Grid
+
+from flwr_vfl.errors import PartyError
+from flwr_vfl.log import logger
+from flwr_vfl.protocol.encoding import Encoding
+from flwr_vfl.protocol.envelope import POLL, POLL_SECONDS, POLLING, offer, seal, verify
+from flwr_vfl.protocol.messages import Request
+from flwr_vfl.protocol.refusals import Refusal
+from flwr_vfl.protocol.wire import address, pack, size_of
+from flwr_vfl.transport.discovery import NodeDirectory
+from flwr_vfl.transport.polling import ReplyPoller
+from flwr_vfl.transport.settings import Connection
+
+UNREACHABLE = "unreachable"
+
+_MAX_REFUSALS = 4
+_LONGEST_PAUSE_SECONDS = 1.0
+_GRACE_SECONDS = 10.0
+_USUAL_GREETING_SECONDS = 30.0
+_UNCLAIMED = (
+    "no node took its name within {:g} s. Check its SuperNode, the name in its party.toml, and "
+    "any pin."
+)
+_FAILURES = {
+    ErrorCode.NODE_UNAVAILABLE: "went offline",
+    ErrorCode.MESSAGE_UNAVAILABLE: "did not finish an upload, which a proxy's size limit can cause",
+}
+# A node that is silent for this long, and for a message's way at this many bytes a second, is
+# not merely slow if it offers polling.
+_SILENCE_SECONDS, _SLOWEST_LINK = POLL_SECONDS + 75, 200_000
+_REFUSALS = {int(refusal): refusal for refusal in Refusal}
+
+
+@dataclass
+class _Delivery:
+    """One party's request, until it is answered.
+
+    Attributes
+    ----------
+    id : str
+        Of the message whose reply is awaited, or empty if the request is to be sent.
+    nodes : dict
+        The node of every message sent for it. A reply to any of them will do.
+    pending : str
+        Of the request, if the party has said that it is at work on it.
+    """
+
+    message: Message
+    id: str = ""
+    node: int = 0
+    nodes: dict[str, int] = field(default_factory=dict)
+    pending: str = ""
+    sent_at: float = 0.0
+    silent_at: float = math.inf
+    failing_since: float | None = None
+    failure: str = ""
+    refusals: int = 0
+
+
+class Federation:
+    """The label holder's line to its parties.
+
+    Parameters
+    ----------
+    timeout : float
+        Seconds to wait for one reply before sending the request again.
+
+    Attributes
+    ----------
+    absent : dict
+        For each party that was given up, why.
+    """
+
+    def __init__(
+        self, grid: Grid, parties: Sequence[str], connection: Connection, timeout: float
+    ) -> None:
+        self._grid, self._parties, self._timeout = grid, list(parties), timeout
+        self._patience, self._tolerant = connection.patience, connection.continue_without
+        self._directory = NodeDirectory(
+            grid, parties, connection.pins, connection.patience, timeout
+        )
+        self._poller = ReplyPoller(grid)
+        # The SuperLink keeps a reply until it is pulled, also one that is no longer needed.
+        self._superseded: set[str] = set()
+        self.absent: dict[str, str] = {}
+        self.exchanges = self.bytes = 0
+        self._looked_at = time.monotonic()
+
+    @property
+    def present(self) -> list[str]:
+        """The parties that have not been given up."""
+        return [party for party in self._parties if party not in self.absent]
+
+    def gather(self) -> None:
+        """Wait until every party has a node."""
+        roster, began, told = self._directory, time.monotonic(), False
+        self.exchanges += 1
+        while missing := [party for party in self.present if party not in roster.nodes]:
+            if not told and (told := time.monotonic() - began > _USUAL_GREETING_SECONDS):
+                logger.info("Waiting up to %g s for: %s", self._patience, ", ".join(missing))
+            roster.call()
+            self._poll({}, began)
+            if time.monotonic() - began > self._patience and not self._greeting_due(began):
+                for party in (party for party in missing if party not in roster.nodes):
+                    self._give_up(party, _UNCLAIMED.format(self._patience))
+        # A second node with one of the names may be a little slower than the first.
+        found = time.monotonic()
+        while roster.unanswered and time.monotonic() - found < min(_GRACE_SECONDS, self._timeout):
+            self._poll({}, found)
+        while roster.rivals:
+            roster.call()
+            self._poll({}, found)
+
+    def address(self, requests: Mapping[str, Request], encoding: Encoding) -> list[Message]:
+        """Return a message for each party's request."""
+        return [
+            self._message(
+                pack(request, encoding), request.message_type, self._directory.nodes[party]
+            )
+            for party, request in requests.items()
+        ]
+
+    def by_party(self, replies: Iterable[Message]) -> dict[str, Message]:
+        """Return the replies that carry content, by the name of their sender."""
+        names = self._directory.names
+        known = (r for r in replies if r.has_content() and r.metadata.src_node_id in names)
+        return {names[reply.metadata.src_node_id]: reply for reply in known}
+
+    def exchange(self, requests: Mapping[str, Request]) -> dict[str, Message]:
+        """Send each party its request, and return the replies by party."""
+        return self.by_party(self.deliver(self.address(requests, "lossless")))
+
+    def deliver(self, messages: Iterable[Message]) -> list[Message]:
+        """Return one undamaged reply per message, but for parties that are given up.
+
+        Flower's ``send_and_receive`` sleeps three seconds between polls and drops late replies
+        silently, so this polls for itself.
+        """
+        waiting = {self._directory.names[m.metadata.dst_node_id]: _Delivery(m) for m in messages}
+        self.exchanges += bool(waiting)
+        replies: list[Message] = []
+        began = time.monotonic()
+        while waiting:
+            for party, delivery in list(waiting.items()):
+                self._advance(party, delivery)
+            for party, reply in self._poll(waiting, began):
+                if party in waiting and self._accept(party, waiting[party], reply):
+                    replies.append(reply)
+                    self._superseded.update(waiting.pop(party).nodes)
+            waiting = {party: d for party, d in waiting.items() if party not in self.absent}
+        return replies
+
+    def _advance(self, party: str, delivery: _Delivery) -> None:
+        now = time.monotonic()
+        if delivery.id and now - delivery.sent_at > self._timeout and not delivery.pending:
+            self._fail(party, delivery, f"did not answer within the timeout of {self._timeout:g} s")
+        if delivery.id and now > delivery.silent_at and not self._poller.is_arriving(delivery.id):
+            self._fail(party, delivery, "went silent, so its 'flwr-vfl serve' has probably died")
+        if delivery.id:
+            return
+        if delivery.failing_since is not None and now - delivery.failing_since > self._patience:
+            waited = f"no usable answer came in the next {self._patience:g} s"
+            self._give_up(party, f"it {delivery.failure}, and {waited}.")
+        elif party not in self._directory.nodes:
+            self._directory.call()
+        else:
+            self._push(party, delivery)
+
+    def _push(self, party: str, delivery: _Delivery) -> None:
+        """Send the request, or if the party is at work on it, ask for the result."""
+        message, node = delivery.message, self._directory.nodes[party]
+        if delivery.pending:
+            message = self._message(seal({"request": delivery.pending}, {}), POLL, node)
+        elif delivery.node or message.metadata.dst_node_id != node:
+            message = self._message(message.content, message.metadata.message_type, node)
+        self.bytes += (size := size_of(message.content))
+        ids = list(self._grid.push_messages([message]))
+        delivery.id, delivery.node, now = next(iter(ids), ""), node, time.monotonic()
+        delivery.sent_at = delivery.sent_at if delivery.pending else now
+        polls = POLLING in self._directory.features.get(node, ())
+        delivery.silent_at = now + _SILENCE_SECONDS + size / _SLOWEST_LINK if polls else math.inf
+        if delivery.id:
+            delivery.nodes[delivery.id] = node
+        elif not ids and node in self._grid.get_node_ids():
+            # A deployment's grid returns no id at all only after an HTTP 413.
+            raise PartyError(
+                f"A message of {size / 1e6:,.1f} MB for the party '{party}' was refused as too "
+                "large (HTTP 413). Raise the limit of the proxy in front of the SuperLink.",
+                party,
+                Refusal.TOO_LARGE.name,
+            )
+        else:
+            self._fail(party, delivery, "has left the SuperLink")
+
+    def _message(self, content: RecordDict, message_type: str, node: int) -> Message:
+        if POLLING in self._directory.features.get(node, ()):
+            content = offer(content, [POLLING])
+        return address(content, message_type, node, self._timeout + self._patience)
+
+    def _poll(self, waiting: Mapping[str, _Delivery], began: float) -> list[tuple[str, Message]]:
+        parties = {id_: party for party, delivery in waiting.items() for id_ in delivery.nodes}
+        ids = [*parties, *self._directory.unanswered, *self._superseded]
+        replies, pulled = [], self._poller.pull(ids) if ids else []
+        for reply in pulled:
+            id_ = reply.metadata.reply_to_message_id
+            self._superseded.discard(id_)
+            if id_ in self._directory.unanswered:
+                self._directory.hear(reply)
+            elif id_ in parties:
+                replies.append((parties.pop(id_), reply))
+        if not pulled:
+            self._notice_restarts(waiting)
+            time.sleep(min(_LONGEST_PAUSE_SECONDS, 0.001 + (time.monotonic() - began) / 20))
+        return replies
+
+    def _notice_restarts(self, waiting: Mapping[str, _Delivery]) -> None:
+        if time.monotonic() - self._looked_at < _GRACE_SECONDS:
+            return
+        restarted, self._looked_at = self._directory.restarted(), time.monotonic()
+        for party, delivery in waiting.items():
+            if delivery.id and delivery.node in restarted:
+                self._fail(party, delivery, "was restarted")
+
+    def _accept(self, party: str, delivery: _Delivery, reply: Message) -> bool:
+        id_ = reply.metadata.reply_to_message_id
+        node, is_late = delivery.nodes.pop(id_), id_ != delivery.id
+        if reply.has_content():
+            self.bytes += size_of(reply.content)
+            try:
+                verify(reply.content)
+            except ValueError as error:
+                if not is_late:
+                    self._fail(party, delivery, f"sent a damaged reply ({error})")
+                return False
+            self._directory.recall(party, node)
+            return True
+        if is_late:
+            return False
+        # The reason's text is the party's, and is never shown or stored.
+        refusal = _REFUSALS.get(reply.error.code)
+        pending, delivery.pending = delivery.pending or id_, ""
+        if refusal is None:
+            what = _FAILURES.get(reply.error.code, "failed")
+            self._fail(party, delivery, f"{what} (Flower's error code {reply.error.code})")
+        elif refusal is Refusal.PENDING:
+            delivery.id, delivery.pending = "", pending
+            if time.monotonic() - delivery.sent_at <= self._timeout:
+                delivery.failing_since = None
+            elif delivery.failing_since is None:
+                delivery.failing_since = time.monotonic()
+                delivery.failure = f"was still at work after the timeout of {self._timeout:g} s"
+        elif refusal.retryable and delivery.refusals < _MAX_REFUSALS:
+            delivery.refusals += 1
+            delivery.id = ""
+        elif refusal.retryable:
+            self._give_up(party, refusal.sentence, refusal.name)
+        else:
+            raise PartyError(
+                f"The party '{party}' refused: {refusal.sentence}", party, refusal.name
+            )
+        return False
+
+    def _fail(self, party: str, delivery: _Delivery, what: str) -> None:
+        if delivery.failing_since is None:
+            logger.warning("The party '%s' %s. Looking for it again.", party, what)
+            delivery.failing_since, delivery.failure = time.monotonic(), what
+        delivery.id = delivery.pending = ""
+        self._directory.forget(party, delivery.node)
+
+    def _greeting_due(self, began: float) -> bool:
+        """Whether a node may still be starting the process that answers its first greeting."""
+        return bool(self._directory.unanswered) and time.monotonic() - began < min(
+            self._timeout, self._patience + _GRACE_SECONDS
+        )
+
+    def _give_up(self, party: str, why: str, code: str = UNREACHABLE) -> None:
+        if not self._tolerant or self.present == [party]:
+            raise PartyError(f"Cannot go on without the party '{party}': {why}", party, code)
+        logger.warning("Going on without the party '%s': %s", party, why)
+        self.absent[party] = why
