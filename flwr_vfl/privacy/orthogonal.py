@@ -1,11 +1,12 @@
-"""Orthogonal clients: a secret rotation in front of a dense layer of any module.
+"""Orthogonal clients (Semenov et al., 2024): a secret rotation in front of a dense layer.
 
 The rotation becomes the layer's child ``rotation`` and runs as a forward pre-hook. So the layer
-keeps its class and its parameters' names, and torch's fused transformer path, which reads
-weights without calling their layer, stands aside.
+keeps its class and its parameters' names. The hook also disables torch's fused transformer path,
+which would read the weights without calling the layer.
 """
 
 import copy
+import secrets
 from typing import Any, Literal
 
 import torch
@@ -21,27 +22,35 @@ Position = Literal["input", "cut", "both"]
 
 def rotate(
     module: nn.Module,
-    example: Tensor,
-    position: Position,
-    key: bytes,
+    example: Tensor | None = None,
+    position: Position | None = None,
+    key: bytes | None = None,
     *,
     outputs: int | None = None,
 ) -> nn.Module:
     """Return a copy of `module` that computes ``XU·W`` where it computed ``XW`` (Lemma 2).
 
-    W stays as it was drawn, so a server that knows it recovers XU at best. Norms and inner
-    products of the rows still leak, and a server that holds similar data is not hindered.
+    U is a secret orthogonal matrix, and W keeps its value, so a server that knows W recovers XU
+    at best. Norms and inner products of the rows still leak, and a server that holds similar data
+    is not hindered.
+
+    U is a buffer of the copy. ``load_state_dict`` therefore restores it whatever `key` was given,
+    and the state dict must stay private.
 
     Parameters
     ----------
     module : nn.Module
-        An untrained bottom model, possibly a bare ``nn.Linear``. It is left as it is.
-    example : Tensor
-        A batch of inputs ``[n, ...]``, which shows the order in which the layers run.
-    position : {"input", "cut", "both"}
-        In front of the first dense layer, the last, or each. One layer is rotated only once.
-    key : bytes
-        The party's secret, 32 bytes.
+        An untrained model, possibly a bare ``nn.Linear``. It is not changed, so build the
+        optimiser from the returned copy.
+    example : Tensor, optional
+        A batch of inputs ``[n, ...]``, which is run once to find the order of the layers. An
+        ``nn.Sequential`` of ordinary layers needs none.
+    position : {"input", "cut", "both"}, optional
+        In front of the first ``nn.Linear``, the last, or each. One layer is rotated only once. The
+        default is ``"input"``, or ``"cut"`` if a convolution runs before the first ``nn.Linear``.
+    key : bytes, optional
+        A secret that determines U, such as 32 random bytes. By default the operating system
+        draws one, and ``torch.manual_seed`` has no effect on it.
     outputs : int, optional
         Widen the layer's input to this many columns and redraw its weights to match. With
         ``"both"`` this applies to the first layer.
@@ -49,8 +58,10 @@ def rotate(
     Raises
     ------
     InputError
-        If the module has no dense layer at `position`, or `outputs` would narrow it.
+        If the module has no dense layer at `position`, if the order of its layers needs an
+        `example`, or if `outputs` would narrow the layer.
     """
+    key = secrets.token_bytes(32) if key is None else key
     rotated, layers = _copy_with_rotations(module, example, position, key, outputs)
     for layer, rotation in layers:
         if rotation.outputs > rotation.features:
@@ -73,8 +84,8 @@ def rotate_equivalently(
     """Return a copy of `module` with the pair ``{XU, UᵀW}`` in place of ``{X, W}`` (Lemma 1).
 
     It sends exactly what the unrotated model sends, at every step of SGD or `InvariantAdam`,
-    and so protects nothing more. It shows that the messages cannot tell X from XU. For
-    protection use `rotate`, which takes the same arguments.
+    and so adds no protection. It shows that X and XU cannot be distinguished from the messages.
+    For protection use `rotate`, which documents the arguments.
     """
     rotated, layers = _copy_with_rotations(module, example, position, key, outputs)
     for layer, rotation in layers:
@@ -95,8 +106,17 @@ def dense_weights(module: nn.Module, example: Tensor, position: Position) -> lis
 
 
 def _copy_with_rotations(
-    module: nn.Module, example: Tensor, position: Position, key: bytes, outputs: int | None
+    module: nn.Module,
+    example: Tensor | None,
+    position: Position | None,
+    key: bytes,
+    outputs: int | None,
 ) -> tuple[nn.Module, list[tuple[nn.Linear, Rotation]]]:
+    if not isinstance(key, bytes | bytearray) or not key:
+        raise InputError(
+            "The key must be secret bytes, such as secrets.token_bytes(32). Leave it out to have "
+            "one drawn."
+        )
     # Tracing comes first, as it gives lazy layers their shapes and weights.
     selected = _select_layers(module, example, position)
     rotated, selected = copy.deepcopy((module, selected))
@@ -130,8 +150,10 @@ def _replace_weight(layer: nn.Linear, weight: Tensor) -> None:
     layer.in_features = weight.shape[1]
 
 
-def _select_layers(module: nn.Module, example: Tensor, position: Position) -> dict[str, nn.Linear]:
-    if position not in ("input", "cut", "both"):
+def _select_layers(
+    module: nn.Module, example: Tensor | None, position: Position | None
+) -> dict[str, nn.Linear]:
+    if position not in (None, "input", "cut", "both"):
         raise InputError(f"A rotation cannot go at {position!r}. Choose from: input, cut, both.")
     layers = _find_dense_layers(module, example)
     if not layers:
@@ -139,6 +161,7 @@ def _select_layers(module: nn.Module, example: Tensor, position: Position) -> di
             "The bottom model has no dense layer to rotate. End it with an nn.Linear and rotate "
             "at 'cut', or switch the rotation off."
         )
+    position = position or ("input" if "input" in layers else "cut")
     if position != "cut" and "input" not in layers:
         raise InputError(
             "The bottom model has a convolution before its first dense layer, and rotating its "
@@ -149,12 +172,35 @@ def _select_layers(module: nn.Module, example: Tensor, position: Position) -> di
     return {"input": layers["input"]} if layers["input"] is layers["cut"] else layers
 
 
-def _find_dense_layers(module: nn.Module, example: Tensor) -> dict[str, nn.Linear]:
-    calls = _trace(module, example)
+def _find_dense_layers(module: nn.Module, example: Tensor | None) -> dict[str, nn.Linear]:
+    if not isinstance(module, nn.Module):
+        raise InputError(f"Expected an instance of torch.nn.Module, not {type(module).__name__}.")
+    if isinstance(example, str | bytes):
+        raise InputError(
+            "The second argument is a batch of inputs. Name the others, as in "
+            "rotate(module, position='cut')."
+        )
+    calls = _sequential_layers(module) if example is None else _trace(module, example)
     dense = [layer for layer in calls if isinstance(layer, nn.Linear)]
     if not dense:
         return {}
     return {"input": dense[0], "cut": dense[-1]} if calls[0] is dense[0] else {"cut": dense[-1]}
+
+
+def _sequential_layers(module: nn.Module) -> list[nn.Module]:
+    """Return the dense and convolutional layers in order, where the structure alone fixes it.
+
+    Any other module may declare its layers in one order and call them in another, or never.
+    """
+    if type(module).forward is nn.Sequential.forward and isinstance(module, nn.Sequential):
+        return [layer for child in module for layer in _sequential_layers(child)]
+    layers: list[nn.Module] = [m for m in module.modules() if isinstance(m, nn.Linear | _ConvNd)]
+    if layers not in ([], [module]) or any(map(nn.parameter.is_lazy, module.parameters())):
+        raise InputError(
+            f"{type(module).__name__} has to run once to show its layers. Pass a batch of inputs, "
+            "as in rotate(module, x[:2])."
+        )
+    return layers
 
 
 def _trace(module: nn.Module, example: Tensor) -> list[nn.Module]:
