@@ -1,0 +1,41 @@
+"""What the first release stored still opens, and gives what that release gave."""
+
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from safetensors.numpy import load_file
+
+from tests.compatibility.cases import CHECKPOINTS, MODELS, embeddings_of, predict_case, train_case
+
+
+def recorded(stores, case):
+    return json.loads((stores / f"{case}.json").read_text())
+
+
+@pytest.mark.parametrize("case", MODELS)
+def test_a_model_predicts_as_it_did(stores, case):
+    expected = pd.DataFrame(recorded(stores, case)["predictions"])
+    frame = predict_case(case, stores / "data", stores / case)
+    pd.testing.assert_frame_equal(frame, expected, check_dtype=False, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CHECKPOINTS)
+def test_an_unfinished_training_resumes(stores, tmp_path, case):
+    """The parties end where the release took them. The final head is fitted by today's code."""
+    expected, data = recorded(stores, case), stores / "data"
+    out = shutil.copytree(stores / case, tmp_path / case)
+    (begun,) = (out / "parties" / "a" / "models").iterdir()
+    metrics = train_case(case, data, out)
+    assert list(begun.parent.iterdir()) == [begun]
+    assert metrics["exchanges"] == expected["exchanges"]
+    np.testing.assert_allclose(embeddings_of(case, data, out), expected["embeddings"], atol=1e-3)
+    predicted = predict_case(case, data, out)["prediction"]
+    assert (predicted == expected["predictions"]["prediction"]).mean() > 0.8
+    if "hooks" in CHECKPOINTS[case]:
+        # Three teams get gradients after the start and after each round but the last.
+        saved = load_file(out / "server" / "models" / "default" / "model.safetensors")
+        assert saved["hooks/0/batches"] == 3 * 3
