@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from flwr_vfl.jobs.flower_run import simulated_server_app as simulated_server_app
     from flwr_vfl.jobs.job import Job as Job
     from flwr_vfl.jobs.label_holder import server_app as server_app
+    from flwr_vfl.jobs.prediction import Predictor as Predictor
     from flwr_vfl.jobs.prediction import predict as predict
     from flwr_vfl.jobs.simulation import simulated_party_app as simulated_party_app
     from flwr_vfl.jobs.training import train as train
@@ -36,7 +37,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "jobs.flower_run": ["simulated_server_app"],
         "jobs.job": ["Job"],
         "jobs.label_holder": ["server_app"],
-        "jobs.prediction": ["predict"],
+        "jobs.prediction": ["Predictor", "predict"],
         "jobs.simulation": ["simulated_party_app"],
         "jobs.training": ["train"],
         "strategies.prediction": ["predict_on_grid"],

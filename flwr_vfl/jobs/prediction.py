@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from flwr.serverapp import Grid
 from torch import Tensor
 
 from flwr_vfl.clients.model import Record
@@ -13,7 +14,6 @@ from flwr_vfl.clients.node import PartyNode
 from flwr_vfl.clients.settings import Party, beyond_preset
 from flwr_vfl.clients.store import Store
 from flwr_vfl.data.mismatches import explain_mismatch
-from flwr_vfl.data.sources.reading import read_table
 from flwr_vfl.data.table import Table
 from flwr_vfl.errors import InputError, explain_memory
 from flwr_vfl.jobs.job import INHERITED, as_party_keys
@@ -21,7 +21,7 @@ from flwr_vfl.jobs.simulation import about_party, local_grid, own_logs, party_st
 from flwr_vfl.log import logger
 from flwr_vfl.settings import suggest
 from flwr_vfl.strategies.model import ServerModel
-from flwr_vfl.strategies.prediction import load_model, score_rows
+from flwr_vfl.strategies.prediction import GridPredictor, load_model
 from flwr_vfl.strategies.settings import OWN_FEATURES, PredictionSettings
 
 
@@ -45,31 +45,63 @@ def predict(
     **settings
         The prediction keys in ``docs/settings.md``, such as ``certify`` and ``threshold``.
     """
-    folder = Path(folder).expanduser()
-    defaults = {"matching": "plain", "continue_without": False, "model": model_name(folder)}
-    for_all = as_party_keys(settings.pop("party", {}))
-    options = PredictionSettings.parse(defaults | settings, "predict()")
-    model = load_model(folder / "server", options)
-    if not parties:
-        raise InputError("There is no party to predict from. Give at least one.")
-    common = {key: getattr(options, key) for key in INHERITED if key in options.model_fields_set}
-    nodes = [
-        _stored_party(folder, model, name, common, for_all | as_party_keys(party))
-        for name, party in parties.items()
-    ]
-    if rows is None:
-        table = _every_id(nodes, model.settings.dataset)
-    else:
-        table = read_table(rows, model.settings, name="the rows to score")
-    if OWN_FEATURES in model.manifest.parties and not table.has_features:
-        logger.warning("The label holder's own features are missing. Give them with --rows.")
-    for node in nodes:
-        _warn_of_near_misses(table, node, model.settings.dataset)
-    with own_logs({node.name: node.store for node in nodes}) as notes:
-        frame = score_rows(local_grid(nodes), model, table, options, parties)
-    for note in notes:
-        logger.warning("%s", note)
-    return frame
+    return Predictor(folder, parties, **settings).predict(rows)
+
+
+class Predictor:
+    """A trained model that is loaded once and answers many times. Threads may share one.
+
+    The arguments are those of `predict`. For parties on a Flower grid, use `on_grid`.
+    """
+
+    _source: "_SimulatedParties | GridPredictor"
+
+    def __init__(self, folder: str | Path, parties: Mapping[str, object], **settings: Any) -> None:
+        self._source = _SimulatedParties(Path(folder).expanduser(), parties, settings)
+
+    @classmethod
+    def on_grid(cls, grid: Grid, *, store: str | Path, **settings: Any) -> Self:
+        """Return a predictor that asks the parties on `grid`, as `predict_on_grid` does."""
+        predictor = cls.__new__(cls)
+        predictor._source = GridPredictor.load(grid, store, settings)
+        return predictor
+
+    @explain_memory()
+    def predict(self, rows: object = None) -> pd.DataFrame:
+        """Return one prediction per row. `rows` is as for `predict`, or a list of ids."""
+        return self._source.predict(rows)
+
+
+class _SimulatedParties:
+    def __init__(
+        self, folder: Path, parties: Mapping[str, object], settings: dict[str, Any]
+    ) -> None:
+        defaults = {"matching": "plain", "continue_without": False, "model": model_name(folder)}
+        for_all = as_party_keys(settings.pop("party", {}))
+        options = PredictionSettings.parse(defaults | settings, "predict()")
+        model = load_model(folder / "server", options)
+        if not parties:
+            raise InputError("There is no party to predict from. Give at least one.")
+        common = {k: getattr(options, k) for k in INHERITED if k in options.model_fields_set}
+        self._nodes = [
+            _stored_party(folder, model, name, common, for_all | as_party_keys(party))
+            for name, party in parties.items()
+        ]
+        self._predictor = GridPredictor(local_grid(self._nodes), model, options, parties)
+
+    def predict(self, rows: object) -> pd.DataFrame:
+        model, nodes = self._predictor.model, self._nodes
+        dataset = model.settings.dataset
+        table = _every_id(nodes, dataset) if rows is None else self._predictor.read(rows)
+        if OWN_FEATURES in model.manifest.parties and not table.has_features:
+            logger.warning("The label holder's own features are missing. Give them with --rows.")
+        for node in nodes:
+            _warn_of_near_misses(table, node, dataset)
+        with own_logs({node.name: node.store for node in nodes}) as notes:
+            frame = self._predictor.score(table)
+        for note in notes:
+            logger.warning("%s", note)
+        return frame
 
 
 def model_name(folder: Path) -> str:

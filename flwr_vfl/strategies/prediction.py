@@ -1,9 +1,10 @@
 """Score new rows with a stored model, over any Flower grid."""
 
 import secrets
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -49,14 +50,68 @@ def predict_on_grid(
     **settings
         The prediction keys in ``docs/settings.md``, such as ``model``, ``dataset``, ``certify``.
     """
-    options = PredictionSettings.parse(settings, "the prediction settings")
-    model = load_model(Path(store).expanduser(), options)
-    table = read_table(rows, model.settings, name="the rows to score")
-    try:
-        return score_rows(grid, model, table, options)
-    except PartyError as error:
-        hint = "To predict without that party, list it under 'without'."
-        raise PartyError(f"{error} {hint}", error.party, error.code) from None
+    return GridPredictor.load(grid, store, settings).predict(rows)
+
+
+class GridPredictor:
+    """A loaded model, and the parties on a grid that it asks. Threads may share one.
+
+    Parameters
+    ----------
+    reachable : iterable of str, optional
+        The only parties to ask.
+    """
+
+    def __init__(
+        self,
+        grid: Grid,
+        model: ServerModel,
+        options: PredictionSettings,
+        reachable: Iterable[str] | None = None,
+    ) -> None:
+        self.model, self.options, self._grid = model, options, grid
+        manifest = model.manifest
+        for name in set(options.without) - set(manifest.weights):
+            raise InputError(
+                f"'without' names no party {name!r:.80}. {suggest(name, [*manifest.weights])}"
+            )
+        wanted = set(reachable or manifest.weights) - set(options.without)
+        self._asked = [party for party in manifest.parties if party in wanted]
+        self._lock = threading.Lock()
+
+    @classmethod
+    def load(cls, grid: Grid, store: str | Path, settings: Mapping[str, Any]) -> Self:
+        """Return a predictor for the model in the label holder's `store` that `settings` name."""
+        options = PredictionSettings.parse(settings, "the prediction settings")
+        return cls(grid, load_model(Path(store).expanduser(), options), options)
+
+    def read(self, rows: object) -> Table:
+        """Return the rows to score, which may be a list of ids."""
+        settings = self.model.settings
+        if isinstance(rows, list):
+            rows = pd.DataFrame(rows, columns=list(settings.id_columns), dtype=object)
+        return read_table(rows, settings, name="the rows to score")
+
+    def predict(self, rows: object) -> pd.DataFrame:
+        """Return one prediction per row."""
+        table = self.read(rows)
+        try:
+            return self.score(table)
+        except PartyError as error:
+            hint = "To predict without that party, list it under 'without'."
+            raise PartyError(f"{error} {hint}", error.party, error.code) from None
+
+    def score(self, table: Table) -> pd.DataFrame:
+        """Return the predictions for rows that have been read."""
+        model, options = self.model, self.options
+        # Sorted, so that the order of the label holder's file tells the parties nothing.
+        order = np.argsort(table.ids, kind="stable")
+        table = table.take(order)
+        with self._lock:
+            federation = Federation(self._grid, self._asked, model.settings, options.timeout)
+            sent, held = _collect(federation, model, table.ids)
+            frame = _frame(model, table, sent, held, options)
+        return frame.iloc[np.argsort(order)].reset_index(drop=True)
 
 
 def load_model(store: Path, options: PredictionSettings) -> ServerModel:
@@ -72,26 +127,15 @@ def load_model(store: Path, options: PredictionSettings) -> ServerModel:
     return model
 
 
-def score_rows(
-    grid: Grid,
+def _frame(
     model: ServerModel,
     table: Table,
+    sent: dict[str, Tensor | None],
+    held: Tensor,
     options: PredictionSettings,
-    reachable: Iterable[str] | None = None,
 ) -> pd.DataFrame:
-    """Return the predictions for `table`, asking only the `reachable` parties if given."""
+    """Return the predictions for `table`, given what the parties sent for the rows they hold."""
     manifest = model.manifest
-    for name in set(options.without) - set(manifest.weights):
-        raise InputError(
-            f"'without' names no party {name!r:.80}. {suggest(name, [*manifest.weights])}"
-        )
-    wanted = set(reachable or manifest.weights) - set(options.without)
-    asked = [party for party in manifest.parties if party in wanted]
-    federation = Federation(grid, asked, model.settings, options.timeout)
-    # Sorted, so that the order of the label holder's file tells the parties nothing.
-    order = np.argsort(table.ids, kind="stable")
-    table = table.take(order)
-    sent, held = _collect(federation, model, table.ids)
     if manifest.preprocessing is not None and table.has_features:
         sent[OWN_FEATURES] = _embed_own(model, table, manifest.preprocessing)
         held[:, -1] = True
@@ -105,8 +149,7 @@ def score_rows(
         logger.warning("%s", note)
     outcome = model.predict(blocks, mask, certify=options.certify)
     outcome.suspects |= held.to(mask.device) & ~mask
-    frame = prediction_frame(model, table.written_ids, outcome, mask)
-    return frame.iloc[np.argsort(order)].reset_index(drop=True)
+    return prediction_frame(model, table.written_ids, outcome, mask)
 
 
 def _collect(

@@ -1,10 +1,11 @@
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from flwr_vfl import PartyHook, VflError, predict, train
+from flwr_vfl import PartyHook, Predictor, VflError, predict, train
 from tests.federations import tables
 
 KEYS = tables(200)
@@ -24,6 +25,16 @@ def test_a_row_gets_the_same_answer_whatever_comes_with_it(model):
     shuffled = {n: frame.iloc[::-1, ::-1].assign(extra=1) for n, frame in PARTIES.items()}
     few = predict(model, shuffled, rows=rows).set_index("id")
     pd.testing.assert_frame_equal(few, everything.loc[rows["id"]], atol=1e-5)
+
+
+def test_a_predictor_answers_several_threads_as_predict_does(model):
+    expected, predictor = (
+        predict(model, PARTIES, certify=True),
+        Predictor(model, PARTIES, certify=True),
+    )
+    with ThreadPoolExecutor(4) as threads:
+        frames = threads.map(lambda id_: predictor.predict([id_]), expected["id"][:8])
+    pd.testing.assert_frame_equal(pd.concat(frames, ignore_index=True), expected[:8], atol=1e-5)
 
 
 def test_absent_parties_and_rows_are_named_and_still_answered(model):
