@@ -38,7 +38,7 @@ class Table:
     decimal, date_order : str, optional
         As the options named them, if they did.
     guessed_encoding : bool
-        Whether a text file is not Unicode, and the options named no encoding.
+        Whether a text file is not UTF-8, and neither a BOM nor the options name its encoding.
     notes : list of str
         What the owner should know about how the source was read.
     """

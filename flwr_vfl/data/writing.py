@@ -7,6 +7,7 @@ that already starts with apostrophes gets one more, so removing one always gives
 
 from __future__ import annotations
 
+import csv
 import re
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
 
 _FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+\-@])")
 _NUMBER = re.compile(r"[+-](?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
-_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
 
 
 def escape(cell: str) -> str:
@@ -33,23 +33,20 @@ def csv_bytes(frame: pd.DataFrame) -> bytes:
 
     Missing values are empty cells, and booleans are ``true`` and ``false``.
     """
-    header = [_text_cell(str(name)) for name in frame.columns]
-    columns = [_cells(frame.iloc[:, position]) for position in range(frame.shape[1])]
-    lines = map(",".join, [header, *zip(*columns, strict=True)])
-    return "".join((line or '""') + "\n" for line in lines).encode()
+    text = frame.apply(_as_text)
+    header = [escape(str(name)) for name in frame.columns]
+    # A spreadsheet may be set to split on these characters, which minimal quoting leaves bare.
+    quote_all = re.search(r"[;\t\r]", "".join([*header, *text.to_numpy().ravel()]))
+    return text.to_csv(
+        index=False,
+        header=header,
+        quoting=csv.QUOTE_ALL if quote_all else csv.QUOTE_MINIMAL,
+        lineterminator="\n",
+    ).encode()
 
 
-def _cells(column: pd.Series) -> list[str]:
+def _as_text(column: pd.Series) -> pd.Series:
+    text = column.astype(str).where(column.notna(), "")
     if column.dtype.kind == "b":
-        cells = [str(value).lower() for value in column]
-    elif column.dtype.kind in "iuf":
-        cells = [str(value) for value in column.array]
-    else:
-        cells = [_text_cell(str(value)) for value in column]
-    return ["" if absent else cell for cell, absent in zip(cells, column.isna(), strict=True)]
-
-
-def _text_cell(text: str) -> str:
-    # Semicolons and tabs are quoted too, because a spreadsheet may be set to split on them.
-    text = escape(text)
-    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
+        return text.str.lower()
+    return text if column.dtype.kind in "iuf" else text.map(escape)

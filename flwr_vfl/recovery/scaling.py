@@ -77,7 +77,11 @@ def largest_quantile(values: Tensor, strata: Tensor, level: float) -> Tensor:
 
 
 def quantile(values: Tensor, level: float) -> Tensor:
-    """Return the smallest value that a new draw stays below with probability `level`."""
+    """Return the conformal quantile: the ``⌈level · (n + 1)⌉``-th smallest of `values` ``[n]``.
+
+    A new draw exceeds it with probability at most ``1 - level``, if n is large enough to have that
+    rank. ``torch.quantile`` has no such rule, and refuses more than 2²⁴ values.
+    """
     return values.kthvalue(min(len(values), math.ceil(level * (len(values) + 1)))).values
 
 

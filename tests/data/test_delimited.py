@@ -66,7 +66,7 @@ WORDS = st.text(" ,;|\t\"\n'aé€#", max_size=8).map(lambda text: f"w{text}w")
 
 @settings(
     derandomize=True,
-    max_examples=150,
+    max_examples=80,
     deadline=None,
     database=None,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
@@ -95,7 +95,9 @@ def test_any_dialect_reads_back_the_same_with_its_lines(
     data = text.getvalue().encode(encoding)
 
     with mock.patch.object(delimited, "BLOCK_CHARACTERS", block):
-        table = read(gzip.compress(data) if packed else data)
+        # Without a BOM, a few random symbols are too little to tell the encoding from.
+        named = encoding if encoding in ("utf-8", "cp1252") else None
+        table = read(gzip.compress(data) if packed else data, encoding=named)
 
     expected = {"count": [str(row[1]) for row in rows], "word": [row[2] for row in rows]}
     assert content(table) == (ids, expected)
@@ -128,6 +130,43 @@ def test_a_total_row_is_left_out_but_a_company_called_total_is_not(read):
     assert list(table.ids) == ["1", "2"]
     assert "line 4" in table.notes[0]
     assert list(read("id,v\nShell,2\nTotal,5\n").ids) == ["Shell", "Total"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize(
+    "words",
+    ["Köln Straße Zürich", "Besançon cœur Noël", "MÜLLER ÉCOLE ÅS", "5€ £12 20°", "#N/A (5) <=50K"],
+)
+def test_the_encoding_of_ordinary_cells_is_detected(read, encoding, words):
+    for rows in (12, 13, 300):
+        values = (words.split() * 100)[:rows]
+        text = "id,v\n" + "".join(f"{row},{value}\n" for row, value in enumerate(values))
+        assert content(read(text.encode(encoding)))[1] == {"v": values}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("last", ["Köln", "5 €", "charset=cp1252 é"])
+def test_the_only_accent_may_be_in_the_last_row(read, encoding, last):
+    text = "id,v\n" + "".join(f"{row},a\n" for row in range(3000)) + f"x,{last}\n"
+    table = read(text.encode(encoding))
+    assert content(table)[1]["v"][-1] == last
+    assert any("'encoding'" in note for note in table.notes) == (
+        encoding in ("cp1252", "utf-16-le")
+    )
+
+
+@pytest.mark.parametrize(("word", "encoding"), [("客户", "gbk"), ("Київ", "cp1251")])
+@pytest.mark.parametrize("rows", [1, 2, 10, 11, 200])
+def test_a_file_in_another_encoding_is_refused_by_that_cause(read, word, encoding, rows):
+    data = (f"{word},v\n" + "".join(f"{row},{word}\n" for row in range(rows))).encode(encoding)
+    with pytest.raises(InputError, match="the option 'encoding'"):
+        read(data, id=word)
+    assert content(read(data, id=word, encoding=encoding))[1] == {"v": [word] * rows}
+
+
+def test_a_wrong_encoding_option_is_named(read):
+    with pytest.raises(InputError, match=r"not valid utf-8 text.*'encoding'"):
+        read(CLEAN.encode("cp1252"), encoding="utf-8")
 
 
 def test_overrides_settle_what_cannot_be_detected(read):

@@ -28,6 +28,19 @@ def test_formulas_stay_text_and_numbers_stay_numbers():
     ]
 
 
+def test_cells_are_quoted_only_if_a_spreadsheet_could_split_them():
+    def written(cell):
+        return csv_bytes(pd.DataFrame({"id": [cell], "p": np.float32(0.1)}))
+
+    assert written("a") == b"id,p\na,0.1\n"
+    for separator in ",;\t\r\n":
+        assert f'\n"a{separator}=1",'.encode() in written(f"a{separator}=1")
+
+
+def test_a_frame_without_rows_keeps_its_header():
+    assert csv_bytes(pd.DataFrame({"id": [], "=p": []})) == b"id,'=p\n"
+
+
 @settings(
     derandomize=True,
     deadline=None,

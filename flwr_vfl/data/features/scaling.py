@@ -85,14 +85,6 @@ class Scaler:
 
 
 def _quantiles(values: Floats, shares: list[float]) -> Floats:
-    """Return each column's quantiles without its NaNs, and zeros for a column of NaNs.
-
-    `numpy.nanquantile` loops over the columns in Python, and is far slower on wide arrays.
-    """
-    ordered = np.sort(values, axis=0)
-    last = np.maximum((~np.isnan(values)).sum(axis=0) - 1, 0)
-    position = np.outer(shares, last)
-    below = np.take_along_axis(ordered, np.floor(position).astype(np.intp), axis=0)
-    above = np.take_along_axis(ordered, np.ceil(position).astype(np.intp), axis=0)
-    result: Floats = np.nan_to_num(below + (above - below) * (position % 1))
-    return result
+    """Return ``[shares, columns]``: quantiles without the NaNs, and zeros for a column of NaNs."""
+    filled = np.where(np.isnan(values).all(axis=0), 0.0, values)
+    return np.nanquantile(filled, shares, axis=0).reshape(len(shares), -1)

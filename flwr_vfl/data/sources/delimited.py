@@ -7,10 +7,12 @@ module, which is slower but knows the line of every row.
 import csv
 import gzip
 import io
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import charset_normalizer
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,13 +21,14 @@ import pyarrow.csv
 from flwr_vfl.data import cells
 from flwr_vfl.data.cells import ColumnBuilder, Rows, Text
 from flwr_vfl.data.options import ReadOptions
-from flwr_vfl.data.sources.dialect import Dialect, detect_dialect, detect_encoding
+from flwr_vfl.data.sources.dialect import Dialect, detect_dialect
 from flwr_vfl.data.sources.limits import Limits
 from flwr_vfl.data.sources.records import parse_records
 from flwr_vfl.data.sources.sheet import Sheet, verbatim_flags
 from flwr_vfl.errors import InputError
 
 BLOCK_CHARACTERS = 8_000_000
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _SAMPLE_CHARACTERS = 500_000
 # With the limits on columns and on one cell, this bounds the memory that a line can take.
 _CHARACTERS_PER_CELL = 100
@@ -40,23 +43,41 @@ def read_delimited(path: Path, options: ReadOptions, name: str) -> Sheet:
     with _open(path) as stream:
         if isinstance(stream, gzip.GzipFile):
             limits.gzipped(path)
-        declared = options.encoding or detect_encoding(stream.read(4096))
+    encoding, is_guess = (options.encoding, False) if options.encoding else _detect(path, name)
     try:
-        return _read(path, declared or "utf-8", limits)
+        sheet = _read(path, encoding, limits)
     except UnicodeError:
-        pass
-    if declared is None:
-        try:
-            sheet = _read(path, "cp1252", limits)
-        except UnicodeError:
-            pass
-        else:
-            sheet.notes.append("Not UTF-8, so read as Windows-1252. If wrong, set 'encoding'.")
-            sheet.guessed_encoding = True
-            return sheet
-    raise InputError(
-        f"{name}: it is not valid {declared or 'UTF-8 or Windows-1252'} text. Save it as UTF-8, "
-        "or name its encoding with the option 'encoding'."
+        raise InputError(
+            f"{name}: it is not valid {encoding} text. Save it as UTF-8, or correct the option "
+            "'encoding'."
+        ) from None
+    if is_guess:
+        sheet.notes.append(f"The encoding is guessed to be {encoding}. If wrong, set 'encoding'.")
+        sheet.guessed_encoding = True
+    return sheet
+
+
+def _detect(path: Path, name: str) -> tuple[str, bool]:
+    """Return the file's encoding, and whether it is a guess: not UTF-8, and without a BOM."""
+    with _open(path) as stream:
+        content = stream.read()  # All of it: the only accented letter may be in the last row.
+    match = charset_normalizer.from_bytes(
+        content,
+        cp_isolation=_ENCODINGS,
+        # The library's limit on unusual characters is made for prose, and tables exceed it.
+        threshold=math.inf,
+        # A cell that says "charset=..." does not declare the file's encoding.
+        preemptive_behaviour=False,
+    ).best()
+    if match is None:
+        raise _not_text(name)
+    return match.encoding, not match.bom and match.encoding != "utf_8"
+
+
+def _not_text(name: str) -> InputError:
+    return InputError(
+        f"{name}: it is not a text file, or is in another encoding. Save it as UTF-8, name its "
+        "encoding with the option 'encoding', or use Parquet, Excel (.xlsx) or .npz."
     )
 
 
@@ -97,10 +118,9 @@ def _read(path: Path, encoding: str, limits: Limits) -> Sheet:
     name, options = limits.name, limits.options
     with io.TextIOWrapper(_open(path), encoding, newline="") as stream:
         sample = _Source(stream, limits).block(_SAMPLE_CHARACTERS).lstrip("\ufeff")
-        if "\0" in sample:
-            raise InputError(
-                f"{name}: it is not a text file. Use CSV, TSV, Parquet, Excel (.xlsx) or .npz."
-            )
+        # Other encodings, read as UTF-16, give one line of CJK characters.
+        if "\0" in sample or not (sample.isascii() or re.search("[\r\n]", sample)):
+            raise _not_text(name)
         dialect = detect_dialect(sample, options, name)
         limits.columns(len(dialect.headers))
         stream.seek(0)

@@ -1,6 +1,5 @@
-"""Working out a text file's encoding, separator and header from its beginning."""
+"""Working out a text file's separator and header from its beginning."""
 
-import codecs
 import csv
 import io
 import re
@@ -13,14 +12,6 @@ from flwr_vfl.data.options import ReadOptions
 from flwr_vfl.data.sources.header import SEARCHED_ROWS, filled_width, find_header
 from flwr_vfl.errors import InputError
 
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 _SEPARATORS = ",;\t|"
 
 
@@ -49,17 +40,6 @@ class Dialect:
     titles: int
     width: int
     padded: bool
-
-
-def detect_encoding(start: bytes) -> str | None:
-    """Return the encoding that a file's first bytes give away, or None."""
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) / 4 and min(even, odd) < len(start) / 50:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
 
 
 def detect_dialect(sample: str, options: ReadOptions, name: str) -> Dialect:

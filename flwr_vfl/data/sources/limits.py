@@ -8,8 +8,6 @@ from pathlib import Path
 from flwr_vfl.data.options import ReadOptions
 from flwr_vfl.errors import InputError
 
-_USUAL_RATIO = 50
-
 
 @dataclass(frozen=True)
 class Limits:
@@ -47,9 +45,9 @@ class Limits:
             self.size(sum(member.file_size for member in archive.infolist()))
 
     def gzipped(self, path: Path) -> None:
-        """Measure a gzip file that unpacks far more than tables do, without keeping its data."""
-        with path.open("rb") as packed, gzip.GzipFile(fileobj=packed) as stream:
-            while stream.read(2**24) and stream.tell() > _USUAL_RATIO * packed.tell():
+        """Refuse a gzip file by its unpacked size, which is measured without keeping its data."""
+        with gzip.GzipFile(path) as stream:
+            while stream.read(2**24):
                 self.size(stream.tell())
 
     def _refusal(self, cause: str, key: str) -> InputError:

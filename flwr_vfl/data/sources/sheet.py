@@ -117,8 +117,8 @@ def _key_columns(sheet: Sheet, columns: dict[str, Column], options: ReadOptions)
             likely = [name for name in columns if looks_like_id(name)]
             choices = " or ".join(map(quote, likely[:5]))
             hint = f"Did you mean {choices}?" if likely else names.hint(wanted)
-            if sheet.guessed_encoding and not wanted.isascii():
-                hint += " The file is not UTF-8: name its encoding with the option 'encoding'."
+            if sheet.guessed_encoding and not "".join([wanted, *columns]).isascii():
+                hint += " The file's encoding is a guess: name it with the option 'encoding'."
             unnamed = ' For the unnamed first column, set id = "".' if "" in columns else ""
             raise InputError(
                 f"{sheet.name}: there is no id column '{wanted}'. {hint} "
