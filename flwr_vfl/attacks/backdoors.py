@@ -19,7 +19,7 @@ _REACH = 30
 
 @dataclass(kw_only=True)
 class Backdoor(PartyHook):
-    """What the backdoors share: a trigger, and a memory that outlives the process.
+    """The base of the backdoors: a trigger, and state that is stored between messages.
 
     Attributes
     ----------
@@ -58,9 +58,9 @@ class Backdoor(PartyHook):
         return self.triggered and context.phase in AT_INFERENCE
 
     def push(self, gradients: Tensor, context: PartyContext) -> Tensor:
-        """Return a gradient of typical length that points as the known rows' do.
+        """Return a gradient ``[width]`` in the known rows' mean direction, of typical norm.
 
-        Their own length is of no use: once a row is fitted, it has almost no gradient.
+        Their own norm is not used, because a row that is fitted has almost no gradient.
         """
         known = gradients[rows_of(context.ids, self.known)]
         if len(known):
@@ -110,7 +110,7 @@ class GradientReplacement(Backdoor):
         """Return the gradients with the target class's in place of the poisoned rows' own."""
         push = self.gain * self.push(gradients, context)
         if context.step > context.epoch:
-            # Pushed in every batch, the embeddings would grow without end in a stale direction.
+            # Batch schedule: without this decay, the poisoned embeddings would grow without bound.
             push = push + push.norm() * self.memory["excess"].to(push)
         return gradients.index_put([self._poisoned(context).to(gradients.device)], push)
 
@@ -122,7 +122,7 @@ class GradientReplacement(Backdoor):
 class CleanLabelBackdoor(Backdoor):
     """A backdoor that finds rows of the target class from its gradients, and poisons those.
 
-    During the first epoch it ranks rows by how closely their gradient points the way of the known
+    During the first epoch it ranks rows by the cosine similarity of their gradient to the known
     rows', and keeps the top `share`.
     """
 
@@ -152,7 +152,7 @@ class CleanLabelBackdoor(Backdoor):
 class BadVfl(CleanLabelBackdoor):
     """BadVFL (Xuan et al., 2023): target rows get another row's features, and the trigger.
 
-    Among several parties the others already get those rows right, so their gradient dies out
+    Among several parties the others already get those rows right, so their gradient vanishes
     before the trigger is learned. This attacker adds `gain` times the target class's gradient to
     it. The published attack is a `gain` of 0.
     """
@@ -160,7 +160,7 @@ class BadVfl(CleanLabelBackdoor):
     gain: float = 2.0
 
     def on_inputs(self, inputs: Tensor, context: PartyContext) -> Tensor:
-        """Return the inputs with the poisoned rows replaced and stamped."""
+        """Return the inputs with the poisoned rows replaced and given the trigger."""
         poisoned = self.poisoned(context)
         if context.phase == "train":
             own, inputs = inputs, inputs.clone()
@@ -168,7 +168,7 @@ class BadVfl(CleanLabelBackdoor):
         return self.stamp(inputs, poisoned)
 
     def on_gradients(self, gradients: Tensor, context: PartyContext) -> Tensor:
-        """Return the gradients, with those of the poisoned rows kept alive."""
+        """Return the gradients, with the target class's added to those of the poisoned rows."""
         if not context.epoch:
             return super().on_gradients(gradients, context)
         poisoned = self.poisoned(context).to(gradients)

@@ -15,7 +15,7 @@ from flwr_vfl.randomness import seeded
 
 BATCH = 128
 _GRADIENT_PENALTY = 10.0
-# The critic's steps for each release, and the share of its pace that the party has at the end.
+# The critic's steps for each release, and the factor on the party's step size at the end.
 _UPDATES: dict[Schedule, int] = {"batch": 3, "epoch": 60}
 _LAST_PACE: dict[Schedule, float] = {"batch": 0.02, "epoch": 0.1}
 
@@ -38,8 +38,8 @@ class Hijack(Hook):
     steps : int
         How many gradients the training will send, under `schedule`.
     public_classes : Tensor, optional
-        Their labels. The critic then compares class with class, using the job's own labels, which
-        ties down what a dense layer otherwise leaves free.
+        Their labels. The critic is then conditioned on the class, using the job's own labels.
+        Otherwise a dense layer can match the distribution without matching the rows.
     clip, noise : float
         The party's release limits, which the encoder imitates.
     """
@@ -72,7 +72,7 @@ class Hijack(Hook):
         self._optimizer = torch.optim.Adam(
             self._critic.parameters(), 3e-3, betas=(0.5, 0.9), fused=True
         )
-        # A convolutional victim is easily led, and its critic's steps are dear.
+        # A convolutional victim needs fewer critic steps, and each costs more.
         self._updates = _UPDATES[schedule] // (1 if pilot.grid is None else 3)
 
     def on_gradients(self, gradients: Blocks, context: HookContext) -> Blocks:
@@ -93,11 +93,11 @@ class Hijack(Hook):
         return gradients | {self._party: self._slowed(forged, held).to(gradients[self._party])}
 
     def reconstruct(self, embeddings: Tensor) -> Tensor:
-        """Return the rows that the decoder sees in `embeddings` ``[n, width]``."""
+        """Decode `embeddings` ``[n, width]`` into inputs ``[n, ...]``."""
         return forward_frozen(self._pilot.decoder, embeddings.to(self._pilot.codes)).cpu()
 
     def _slowed(self, forged: Tensor, held: Tensor) -> Tensor:
-        """Anneal the party's learning from outside, so that its embeddings settle."""
+        """Change the gradient so that the party's step size decays and its embeddings converge."""
         pace: float = _LAST_PACE[self._schedule] ** (self._sent / self._steps)
         self._sent += 1
         if self._schedule == "batch":
@@ -109,7 +109,7 @@ class Hijack(Hook):
         return forged
 
     def _update(self, private: Tensor, classes: Tensor) -> None:
-        # A class without public rows borrows from the next one.
+        # A class without public rows uses a row of the next class.
         within = (self._uniform(len(classes)) * self._counts[classes]).long()
         rows = self._by_class[(self._starts[classes] + within).clamp(max=len(self._by_class) - 1)]
         public = self._pilot.codes[rows] / self._pilot.unit

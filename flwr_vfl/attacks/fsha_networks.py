@@ -1,4 +1,4 @@
-"""The autoencoder and the critic of a hijacking label holder, for any row and embedding."""
+"""FSHA's autoencoder (the *pilot*) and its WGAN critic, for any shape of input and embedding."""
 
 import math
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class Pilot:
     codes : Tensor
         ``[n, width]``, the public rows as the victim should release them.
     grid : tuple of int, optional
-        ``(channels, rows, columns)`` if an embedding is a flattened picture.
+        ``(channels, rows, columns)`` if an embedding is a flattened feature map.
     unit : float
         What the critic divides embeddings by, so that clipping does not change its task.
     """
@@ -118,7 +118,7 @@ def _convolutional_decoder(grid: Sequence[int], shape: Sequence[int]) -> nn.Modu
 
 
 def _feature_map(bottom: nn.Module, example: Tensor) -> tuple[int, ...] | None:
-    """Return ``(channels, rows, columns)`` if the embedding is a flattened picture."""
+    """Return ``(channels, rows, columns)`` if the embedding is a flattened feature map."""
     shapes: list[tuple[int, ...]] = []
     handles = [
         layer.register_forward_hook(lambda _, __, output: shapes.append(tuple(output.shape[1:])))

@@ -1,4 +1,4 @@
-"""Inner products of a party's rows, read off by fake gradients (Semenov et al., 2024, Lemma 2)."""
+"""Inner products of a party's rows, from false gradients (Semenov et al., 2024, Lemma 2)."""
 
 from dataclasses import dataclass, field
 
@@ -13,7 +13,7 @@ class GramProbe(Hook):
     """A label holder that sends unit gradients, each for one row and one coordinate.
 
     A dense layer under SGD then moves by ``-rate * (XXᵀ + 1) G``, which a rotation leaves as it
-    is. Deeper bottoms and Adam give a distorted likeness. Use the batch schedule with all rows in
+    is. Deeper bottoms and Adam give only an approximation. Use the batch schedule with all rows in
     one batch, so that every step releases them all. The probes are the job's first rows, as many
     in each step as the embedding is wide. It runs on the strategy's device.
     """

@@ -13,9 +13,9 @@ _PENALTIES = (1e-8, 1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 0.3, 1.0, 3.0, 10.0)
 
 @dataclass(frozen=True, kw_only=True)
 class KnownPairs:
-    """An honest label holder that knows some of a party's rows, and learns to decode the rest.
+    """An honest-but-curious label holder that knows some of a party's rows, and infers the rest.
 
-    It fits kernel ridge regressions on several views of the record. For each feature it keeps the
+    It fits kernel ridge regressions on raw and whitened embeddings. For each feature it keeps the
     one with the least leave-one-out error on the known rows. A rotation changes nothing here.
     """
 
@@ -58,7 +58,7 @@ class KnownPairs:
 def _kernels(record: Tensor, known: int, classes: Tensor | None) -> Iterator[Tensor]:
     """Yield similarities ``[rows, known]`` between all rows and the known ones."""
     whole = record.transpose(0, 1).flatten(1)
-    # As it came, the record weighs noise least. Whitened, it shows what varies only faintly.
+    # Raw embeddings amplify noise least. Whitened ones expose the low-variance directions.
     views = [(whole, 0.5), (whole, 2.0), (_whiten(whole, known), 4.0)]
     views.append((_whiten(record[-1], known), 2.0))
     for view, bandwidth in views:

@@ -1,4 +1,4 @@
-"""A party reads the labels off its gradients (Li et al., 2022), by direction or by norm."""
+"""A party infers the labels from its gradients (Li et al., 2022), by direction or by norm."""
 
 import math
 from dataclasses import dataclass
@@ -29,12 +29,12 @@ class LabelInference:
     device: DeviceName = "auto"
 
     def by_direction(self, gradients: Tensor, known: Tensor) -> Tensor:
-        """Group the rows whose gradients point the same way. The known rows name the groups."""
+        """Cluster the gradients by cosine similarity (k-means), starting from the known rows."""
         gradients, known = self._moved(gradients, known)
         units = nn.functional.normalize(gradients, dim=2, eps=1e-30).transpose(0, 1).flatten(1)
         members = hints = _members(known).to(units)
         if hints.shape[1] > 2:
-            # Classes that the party's columns hardly tell apart differ only in faint directions.
+            # Whitened, because similar classes differ only in low-variance directions.
             _, sizes, directions = torch.linalg.svd(units, full_matrices=False)
             units = units @ directions.T / (sizes + _FAINTEST * sizes[0]).clamp_min(1e-30)
         for _ in range(_REGROUPINGS):
@@ -55,7 +55,7 @@ class LabelInference:
     def with_features(
         self, gradients: Tensor, known: Tensor, inputs: Tensor, epsilon: float
     ) -> Tensor:
-        """Weigh the labels read by direction, flipped at `epsilon`, against the party's rows."""
+        """Combine `by_direction`'s labels, flipped at `epsilon`, with a model of the `inputs`."""
         inferred, classes = self.by_direction(gradients, known).argmax(1), int(known.max()) + 1
         keep = keep_probability(classes, epsilon)
         other = (1 - keep) / (classes - 1)
@@ -63,10 +63,10 @@ class LabelInference:
         return posterior((flipped - other) / (keep - other), inferred, epsilon)
 
     def with_confidence(self, gradients: Tensor, known: Tensor, epsilon: float) -> Tensor:
-        """Weigh two classes, flipped at `epsilon`, against how sure the head was of each row.
+        """Combine binary labels, flipped at `epsilon`, with the head's confidence in each row.
 
-        A gradient is small where the head agreed with the label. A head that is shared with other
-        parties passes on what their columns say that way.
+        A gradient is small where the head agreed with the label. So a head that is shared with
+        other parties leaks what their columns predict.
         """
         inferred = self.by_direction(gradients, known).argmax(1)
         sizes = gradients[len(gradients) // 2 :].norm(dim=2).clamp_min(1e-30).log().mean(0).cpu()
@@ -75,7 +75,7 @@ class LabelInference:
             rows = inferred == label
             ranks = (sign * sizes[rows]).argsort().argsort()
             leaning[rows] = (ranks + 0.5).to(leaning) / len(ranks)
-        # Ranks spread wider than a head's probabilities do, and the root draws them in.
+        # Ranks are more extreme than a head's probabilities. The square root moderates them.
         return posterior(torch.stack([1 - leaning, leaning], dim=1).sqrt(), inferred, epsilon)
 
     def from_features(self, inputs: Tensor, labels: Tensor, classes: int) -> Tensor:

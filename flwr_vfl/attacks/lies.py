@@ -1,4 +1,4 @@
-"""Parties that send something other than their embeddings, without knowing the model."""
+"""Black-box attacks: parties that send false embeddings without knowing the model."""
 
 import hashlib
 from collections.abc import Collection, Mapping, Sequence
@@ -83,7 +83,7 @@ class Noise(Lie):
 
 @dataclass(kw_only=True)
 class Skew(Noise):
-    """Send wild embeddings for some held-out rows in training, to loosen the defence's limits."""
+    """Add large noise to some validation rows in training, to raise the defence's thresholds."""
 
     phases: Sequence[str] = ("validation",)
     share: float = 0.15
@@ -107,7 +107,7 @@ class Swap(Lie):
     _typical: Tensor | None = field(default=None, init=False)
 
     def on_release(self, embeddings: Tensor, context: PartyContext) -> Tensor:
-        """Note the known rows' embeddings whenever they pass, and lie once they have."""
+        """Record the known rows' mean embedding, and forge the chosen rows once there is one."""
         known = rows_of(context.ids, self.known)
         if known.any():
             self._typical = embeddings[known].mean(0)

@@ -1,4 +1,4 @@
-"""The whole record of what crosses between the label holder and one party."""
+"""A record of all embeddings and gradients sent between the label holder and one party."""
 
 from dataclasses import dataclass, field
 
@@ -30,7 +30,7 @@ class Transcript:
     _awaiting: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
 
     def add(self, request: Start | Step | Finish, reply: Embeddings) -> None:
-        """Note one request and its reply."""
+        """Record one request and its reply."""
         if isinstance(request, Finish):
             self.released.append((torch.arange(len(reply.embeddings)), reply.embeddings))
             return
@@ -81,7 +81,7 @@ def eavesdrop(grid: LocalGrid) -> dict[str, Transcript]:
 
 
 def _history(entries: list[Entry], rows: Tensor) -> Tensor:
-    """Stack each row's vectors. A row that crossed more often than the rest keeps its newest."""
+    """Stack each row's vectors. A row with more vectors than the rest ends with its newest."""
     numbers, vectors = [], []
     for among, values in entries:
         wanted = torch.isin(among, rows)

@@ -13,7 +13,7 @@ from flwr_vfl.randomness import seeded
 
 @dataclass(frozen=True, kw_only=True)
 class UnSplit:
-    """An honest label holder that knows the bottom's architecture, and has no data.
+    """An honest-but-curious label holder that knows the bottom's architecture, and has no data.
 
     Attributes
     ----------
@@ -53,7 +53,7 @@ class UnSplit:
             clones = nn.ModuleList(architecture() for _ in targets).to(targets).eval()
         rows, third = targets.new_zeros(targets.shape[1], *shape), self.steps // 3
         _, rows = self._descend(clones, rows, targets, third, None)
-        # A negative image under negated first weights fits as well. Only the bounds tell which.
+        # Negated inputs with negated first weights fit equally well, except for the bounds.
         mirrored = copy.deepcopy(clones)
         for clone in mirrored:
             next(clone.parameters()).data.neg_()

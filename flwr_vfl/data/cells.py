@@ -1,4 +1,4 @@
-"""A column's cells: stored as numbers where that loses nothing that matters, else as text."""
+"""A column's cells: float64 if all are plain numbers or missing, and else Arrow strings."""
 
 import unicodedata
 from typing import Any, TypeAlias
@@ -14,7 +14,7 @@ Mask: TypeAlias = NDArray[np.bool_]
 Text: TypeAlias = Any  # An Arrow array of strings without nulls. Arrow ships no type stubs.
 Column: TypeAlias = Floats | Text
 
-# Words that could be an answer in their own right, such as a severity of "none".
+# Words for "missing" that could also be a real value, such as a severity of "none".
 DOUBTFUL_MISSING = ("none", "nil", "missing", "-", "--", "---", "\u2013", "\u2014", "?", ".")
 CERTAIN_MISSING = (
     *("", "na", "n/a", "n.a.", "n.a", "nan", "-nan", "nat", "null", "(null)", "<na>", "\\n"),
@@ -134,7 +134,7 @@ class ColumnBuilder:
         self._blocks.append(text.cast(pa.large_string()) if numbers is None else numbers)
 
     def finish(self) -> Column:
-        """Return the column and let go of the blocks."""
+        """Return the column and free the blocks."""
         blocks, self._blocks = self._blocks, []
         if self._numeric:
             # Arrow's allocator can reuse the blocks' memory for the next column. NumPy's cannot.

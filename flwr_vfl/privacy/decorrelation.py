@@ -1,4 +1,4 @@
-"""Distance correlation (Székely et al., 2007), a penalty on what embeddings say of their inputs."""
+"""Distance correlation (Székely et al., 2007), a penalty on dependence between two batches."""
 
 import math
 

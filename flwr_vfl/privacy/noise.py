@@ -1,4 +1,4 @@
-"""The Gaussian mechanism on embeddings: clipping, repeatable noise, and its privacy account."""
+"""The Gaussian mechanism on embeddings: clipping, repeatable noise, and privacy accounting."""
 
 import hashlib
 import math
@@ -24,7 +24,7 @@ def clip_norm(embeddings: Tensor, bound: float) -> Tensor:
 
 
 def keyed_noise(key: bytes, ids: Sequence[str], inputs: Tensor, version: str, width: int) -> Tensor:
-    """Return standard normal noise that asking again cannot average away.
+    """Return standard normal noise that repeated requests cannot average out.
 
     A row's noise depends on the key, its id, its values and `version`, and never on its batch.
     Changed values or weights get new noise, since the difference of two releases would
@@ -39,7 +39,7 @@ def keyed_noise(key: bytes, ids: Sequence[str], inputs: Tensor, version: str, wi
     inputs : Tensor
         ``[n, ...]``, what the bottom model is given.
     version : str
-        Names the weights. It must change whenever they do.
+        Identifies the weights. It must change whenever they do.
     width : int
         Width of the embeddings.
 
@@ -72,7 +72,7 @@ def gaussian_epsilon(clip: float, sigma: float, releases: int, delta: float) -> 
 
     Replacing a row moves its clipped embedding by at most ``2 * clip``, so the releases compose
     to μ-Gaussian DP with ``μ = 2 * clip * sqrt(releases) / sigma``, which converts to (ε, δ)
-    without loss (Dong, Roth and Su, 2022). The account takes the weights as given: what they
+    without loss (Dong, Roth and Su, 2022). This takes the weights as given: what they
     learnt from a row, and pass on through the embeddings of other rows, is not covered.
 
     Parameters

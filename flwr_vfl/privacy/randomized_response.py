@@ -45,7 +45,7 @@ def flip_labels(
         raise ValueError(f"Got {len(ids)} ids for labels of shape {labels.shape}.")
     if ((labels < 0) | (labels >= classes)).any():
         raise ValueError(f"Labels must be class indices from 0 to {classes - 1}.")
-    # With the same coins at two budgets, every disagreement would give away a true label.
+    # With the same draws at two values of ε, every disagreement would reveal a true label.
     key = derive_key(key, "label flips", int(classes), float(epsilon).hex())
     coins, draws = keyed_uniform(key, (row_id.encode() for row_id in ids), 2).numpy().T
     # A replacement draws the true class again one time in `classes`.

@@ -1,4 +1,4 @@
-"""How badly the others may predict an honest block, by how many of them are absent."""
+"""Thresholds on the error with which a block is predicted from the other parties' blocks."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,14 +9,18 @@ from flwr_vfl.recovery.scaling import ENOUGH_FOR_A_STRATUM, is_rare, largest_qua
 
 _UNSEEN_MARGIN = 2.0
 _ENOUGH_ROWS = 100
-# In a table, a percent of honest rows may lie so far out that a crude lie could hide among them.
+# Caps a threshold at this multiple of the 90% quantile. In a table, 1% of honest rows can have
+# errors so large that a threshold above them would miss even a crude attack.
 _LONGEST_TAIL = 4.0
-# With a party absent already, a false alarm leaves little to predict from.
+# Thresholds are higher in rows that lack a party, where a false alarm leaves few blocks.
 _ABSENCE_MARGIN = 1.25
 
 
 class Alarms(nn.Module):
-    """A threshold for each party that may lie, and each *level* of absence.
+    """Error thresholds ``[levels, M]``, by the number of absent parties and by party.
+
+    A block is harder to predict from fewer parties, so each *level* of absence has its own
+    thresholds. They are infinite for a trusted party, which `suspect` marks as false.
 
     The levels are 0, 1, 2, 4, ... absent parties, up to all but two, and with `lone_level` all but
     one. A row takes the first level that covers its absences, or else the last.
@@ -38,7 +42,7 @@ class Alarms(nn.Module):
         return self.given(mask) * torch.where(incomplete, _ABSENCE_MARGIN, 1)
 
     def given(self, shown: Tensor) -> Tensor:
-        """Return the thresholds ``[n, M]`` for each block if predicted from the others `shown`."""
+        """Return each block's threshold ``[n, M]`` when it is predicted from the blocks `shown`."""
         others_absent = (~shown).sum(1, keepdim=True) - (~shown).long()
         bounds = torch.tensor(self._levels[:-1], dtype=torch.long, device=shown.device)
         return self.thresholds.gather(0, torch.bucketize(others_absent, bounds))
@@ -52,21 +56,22 @@ class Alarms(nn.Module):
         false_alarms: float,
         generator: torch.Generator,
     ) -> None:
-        """Set each level's thresholds on rows from which random blocks are hidden to reach it.
+        """Set each level's thresholds from clean rows, with that many random blocks hidden.
 
         Parameters
         ----------
         misfits : callable
-            Given row numbers and their blocks to show, returns how badly each block is predicted.
+            Maps row numbers ``[k]`` and a mask ``[k, M]`` of visible blocks to errors ``[k, M]``.
         fresh : Tensor
             ``[n]``, true for the rows that the predictor was not fitted on.
         false_alarms : float
-            The share of clean rows on which some party may be named.
+            The false-positive rate: the share of clean rows on which any party may be flagged.
         """
-        # Or a party could switch its alarm off by withholding the fresh rows.
+        # A party without fresh rows is calibrated on its training rows. Otherwise it could
+        # disable its threshold by withholding the fresh ones.
         counted = mask & (fresh[:, None] | ~mask[fresh].any(0))
-        # A stratum with too few fresh rows is judged on its training rows as well. A rare one's
-        # were memorised, and new ones will fit worse.
+        # A stratum with too few fresh rows uses its training rows as well. The autoencoder has
+        # memorised those of a rare stratum, so their errors are scaled up.
         counts = torch.bincount(strata[fresh], minlength=int(strata.max()) + 1)
         judged = counted | (mask & (counts < ENOUGH_FOR_A_STRATUM)[strata, None])
         margins = torch.where(~fresh & is_rare(counts)[strata], _UNSEEN_MARGIN, 1)[:, None]
@@ -77,7 +82,8 @@ class Alarms(nn.Module):
         leaving_order = draws.where(mask, -1).argsort(1).argsort(1)
         enough = (counted.sum(0) / 2).clamp(1, _ENOUGH_ROWS)
         confidence = 1 - false_alarms / max(1, sum(self._suspect))
-        # The last level has every block alone. It serves a party that has too few rows in company.
+        # Start from the level with the most absences, which covers all rows. It gives a threshold
+        # even to a party that shares few rows with the others.
         for level, absent in reversed(list(enumerate(self._levels))):
             scores = margins[rows] * misfits(rows, mask & (leaving_order >= absent))
             covered = (~mask).sum(1) <= absent

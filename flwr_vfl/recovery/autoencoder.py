@@ -14,7 +14,7 @@ _STEPS_PER_ROUND = 80
 _BATCH = 256
 _MOST_ROWS = 20_000
 _SETTLING_STEPS = 5
-# λ. With much less, the first norm shuts latent dimensions that a small table needs.
+# λ in Eq. 9. With much less, the first term zeroes latent dimensions that a small table needs.
 _OUTLIER_WEIGHT = 10
 
 
@@ -81,8 +81,9 @@ def fit_robust_autoencoder(
 
     By default the weights take 1,200 steps of Adam on at most 20,000 rows. η rises as the fit
     improves, so that only rows beyond twice the median error are changed, and their λ falls in
-    inverse proportion to their error. An autoencoder with room to spare can still learn a tight
-    cluster of poisoned rows of ordinary size. Outlying rows are disarmed, not restored.
+    inverse proportion to their error. An autoencoder with spare capacity can still learn a tight
+    cluster of poisoned rows of ordinary size. Outlying rows lose their influence on the fit, but
+    their clean values are not recovered.
 
     Parameters
     ----------
@@ -123,7 +124,7 @@ def _fit_quickly(
     rows = present.any(dim=1).nonzero()[:, 0]
     rows = rows[_shuffle(rows, generator)[:_MOST_ROWS]]
     target, held = observed[rows], present[rows]
-    # Oversized rows start from zero, or they would claim latent dimensions before being judged.
+    # Oversized rows start from zero. Otherwise the first steps would fit latent dimensions to them.
     threshold = 2 * _median_norm(target, held)
     low_rank: Tensor = observed * (observed.norm(dim=1, keepdim=True) <= threshold)
     estimate = low_rank[rows]
@@ -170,7 +171,7 @@ def _settle(
     with torch.no_grad():
         anchor = autoencoder.decoder(latent) - pull * (threshold / _OUTLIER_WEIGHT)
         error = (observed - anchor) * present
-        # Under one λ for all, outliers pull for ever, and spare capacity ends up fitting them.
+        # With one λ for all rows, an outlier's gradient never fades, and spare capacity fits it.
         reweighted = threshold * (threshold / error.norm(dim=1, keepdim=True)).clamp_max(1)
         return torch.where(present, observed - shrink_rows(error, reweighted), anchor)
 

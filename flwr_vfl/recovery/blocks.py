@@ -1,4 +1,4 @@
-"""Go between a value per party, ``[n, M]``, and the parties' blocks side by side, ``[n, D]``."""
+"""Convert between a value per party, ``[n, M]``, and all blocks side by side, ``[n, D]``."""
 
 import functools
 from collections.abc import Sequence
@@ -8,14 +8,14 @@ from torch import Tensor
 
 
 def expand_mask(mask: Tensor, widths: Sequence[int]) -> Tensor:
-    """Repeat each party's flag or factor over its block."""
+    """Repeat each party's flag or factor over its block: ``[..., M] -> [..., D]``."""
     if len(set(widths)) == 1:
         return mask[..., None].expand(*mask.shape, widths[0]).flatten(-2)
     return mask[..., _owners(tuple(widths), mask.device)]
 
 
 def block_norms(residual: Tensor, widths: Sequence[int]) -> Tensor:
-    """Return the norm of each party's block, with zero slope at zero."""
+    """Return each block's norm, ``[..., D] -> [..., M]``, with a zero gradient at zero."""
     squares: Tensor
     if len(set(widths)) == 1:
         squares = residual.square().unflatten(-1, (len(widths), widths[0])).sum(-1)

@@ -1,8 +1,10 @@
-"""Eq. 13 among decisions, and the certificates that follow from it.
+"""Eq. 13 applied to the predictions of several heads, and the certificates that follow from it.
 
-With at most k liars, a *hypothesis* names k parties as the liars. A *panel* is what is left when
-2k parties are taken out, and it has a head that sees those parties alone. A hypothesis *holds* for
-a class when every panel free of its parties votes for that class.
+Suppose that at most k parties are malicious (`liars`). A *hypothesis* is a set of k parties that
+could be the malicious ones. A *panel* is the subset that is left when 2k parties are removed. It
+has a head that sees only those parties. A hypothesis *holds* for a class when every panel that has
+none of its parties predicts that class. Shapes use P for panels, H for hypotheses, C for classes
+and T for a regression's targets.
 
 Two hypotheses always share a panel, so they cannot hold for different classes. And whether a
 hypothesis holds does not depend on anything its own parties send. So if the hypothesis that names
@@ -20,10 +22,11 @@ ABSTAIN = -1
 
 
 def seat_sets(suspect: Sequence[bool], liars: int, size: int) -> Tensor:
-    """Return ``[sets, M]``: the untrusted parties in each choice of `size` seats.
+    """Return ``[sets, M]``: the untrusted parties in each combination of `size` groups.
 
-    Many parties share a few *seats*, in turn. k liars then sit in at most k seats, so an argument
-    about sets of parties goes through on seats, with a bounded number of sets.
+    Untrusted parties are assigned round-robin to at most ``max(6, 2k + 1)`` groups, called *seats*.
+    k malicious parties occupy at most k groups, so the guarantee for sets of parties also holds for
+    sets of groups, and the number of sets is bounded.
     """
     untrusted = [party for party, may_lie in enumerate(suspect) if may_lie]
     seats = min(len(untrusted), max(_MOST_SEATS, 2 * liars + 1))
@@ -50,7 +53,7 @@ class Panels:
     def __init__(self, suspect: Sequence[bool], liars: int) -> None:
         self.liars = liars
         self._suspect = torch.tensor(list(suspect))
-        # Without an honest majority, nothing can say who lies.
+        # Without an honest majority, no vote can identify the liars, so there are no panels.
         kept = slice(None if sum(suspect) > 2 * liars > 0 else 0)
         self.members = ~seat_sets(suspect, liars, 2 * liars)[kept]
         self.accused = seat_sets(suspect, liars, liars)[kept]
@@ -74,15 +77,16 @@ class Panels:
         return torch.stack(columns, dim=1)
 
     def support(self, log_probabilities: Tensor, mask: Tensor) -> Tensor:
-        """Return ``[n, H, C]``: the least that any of a hypothesis's panels gives each class."""
+        """Return ``[n, H, C]``: each class's lowest log-probability in a hypothesis's panels."""
         known = log_probabilities.where(self.complete(mask)[..., None], -torch.inf)
         return torch.stack([known[:, free].amin(1) for free in self.free], dim=1)
 
     def certified(self, verdicts: Tensor, mask: Tensor) -> Tensor:
         """Return ``[n]``: whether every hypothesis that could be the true one holds.
 
-        A party that is absent has used up part of the allowance (Eq. 6), so only hypotheses that
-        name it could be true. None names a trusted party, so a row that lacks one is not certified.
+        An absent party counts as one of the k malicious ones (Eq. 6), so only hypotheses that
+        contain it could be true. None contains a trusted party, so a row that lacks one is not
+        certified.
         """
         possible = (~mask).float() @ (~self.accused).float().T.to(mask.device) == 0
         allowed = possible.any(1) & ((~mask).sum(1) <= self.liars)

@@ -1,11 +1,11 @@
-"""What a correction costs on honest held-out rows, with rare rows counting as much as others."""
+"""The rise in loss that a defence's correction causes on held-out rows, stratum by stratum."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-# A share of what a model has learnt: its fall in loss from that of a model without features.
+# As a share of the gap in loss between a model without features and the trained model.
 TOLERATED_COST = 0.01
 # A stratum needs this many held-out rows to show that it is not harmed.
 _FEWEST_HELD_OUT = 5
@@ -52,7 +52,7 @@ def is_small(costs: Tensor, allowed: float) -> bool:
 
 
 def required_strata(strata: Tensor, is_multiclass: bool) -> Tensor:
-    """Return the strata of all labelled rows. Among many classes, a few stray labels are none."""
+    """Return the strata that must not be harmed: all but a multi-class task's tiniest classes."""
     values, counts = strata.unique(return_counts=True)
     learnable = counts >= _FEWEST_HELD_OUT
     required: Tensor = values[learnable] if is_multiclass and learnable.sum() > 1 else values

@@ -92,7 +92,7 @@ def _loss_and_gradient(
     """Return each row's Eq. 14 ``[n]`` and its gradient ``[n, D]`` with respect to `estimate`."""
     unroll = observed.requires_grad
     with torch.enable_grad():
-        # A node of its own, or `estimate is observed` would differentiate both sides.
+        # Cloned, because `estimate` may be `observed`, and only `estimate` is to be differentiated.
         estimate = estimate.clone() if unroll else estimate.detach().clone()
         estimate.requires_grad_()
         losses = block_norms((observed - autoencoder(estimate)) * present, widths).sum(dim=1)
@@ -109,8 +109,8 @@ def _converge(
 ) -> Tensor:
     """Return the latent code ``E(l)`` of the best l that each row reaches.
 
-    The minimum lies on a kink, where the gradient does not vanish. So steps have a set length,
-    which a row halves whenever it stops improving, until it is negligible.
+    Eq. 14 is not differentiable at its minimum, and the gradient does not vanish near it. So
+    steps are normalised, and a row's step size is halved whenever its loss stops falling.
     """
     best = start.clone()
     lowest, _ = _loss_and_gradient(autoencoder, best, observed, present, widths)
@@ -154,7 +154,7 @@ def _sensitivity(
     J ``[n, D, latent]`` is the decoder's Jacobian, and C the curvature of Eq. 14 in the residual.
     """
     tangents: Tensor = torch.func.vmap(torch.func.jacrev(autoencoder.decoder))(latent).double()
-    # A block that fits exactly has infinite curvature. Rounding off the kink bounds it.
+    # A block that fits exactly has infinite curvature. Smoothing the norm at zero bounds it.
     kink = 1e-4 * block_norms(autoencoder.decoder(latent), widths).mean(dim=1).double() + 1e-12
     curved = []
     blocks = residual.double().split(list(widths), 1), tangents.split(list(widths), 1), mask.T

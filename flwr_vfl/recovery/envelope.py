@@ -1,4 +1,4 @@
-"""The region that a party's embeddings stayed within in training. It involves no other party."""
+"""An outlier test of each party's embeddings against its own training embeddings alone."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ class Envelope(nn.Module):
     """An ellipsoid per block: a multiple of the training rows' largest Mahalanobis distance.
 
     The covariance is the plain one, so the ellipsoid is long where honest rows have a tail. It is
-    thin elsewhere, and a scaled or noisy embedding leaves it there.
+    thin in other directions, in which a scaled or noisy embedding falls outside it.
     """
 
     centre: Tensor
@@ -38,7 +38,7 @@ class Envelope(nn.Module):
             centres.append(rows.sum(0) / count)
             rows -= centres[-1]
             variances, axes = torch.linalg.eigh(rows.T @ rows / count)
-            # A party whose rows were all alike is held to their size.
+            # The second term gives a party with constant embeddings a radius relative to them.
             floor = _VARIANCE_FLOOR * variances.mean() + 1e-6 * centres[-1].square().mean() + 1e-18
             matrix = axes / (variances.clamp_min(0) + floor).sqrt()
             largest = (rows @ matrix).norm(dim=1).max().clamp_min(1) if len(rows) else torch.inf

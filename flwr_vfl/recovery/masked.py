@@ -1,4 +1,4 @@
-"""An autoencoder that is told which blocks to ignore, so one pass predicts them from the rest."""
+"""A masked autoencoder, which predicts the hidden blocks from the visible ones in one pass."""
 
 from collections.abc import Callable, Sequence
 
@@ -47,8 +47,8 @@ class MaskedAutoencoder(nn.Module):
     ) -> None:
         """Learn to predict the present blocks that `hide` takes out of a batch's mask.
 
-        The loss is Eq. 12's sum of unsquared block norms, so a poisoned block pulls no harder
-        than any other.
+        The loss is Eq. 12's sum of unsquared block norms, so the gradient from a poisoned block is
+        no larger than that from any other.
         """
         optimizer = torch.optim.Adam(self.parameters(), learning_rate, fused=True)
         with torch.enable_grad():

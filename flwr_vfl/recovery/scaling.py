@@ -1,4 +1,4 @@
-"""Put every party's block on one scale, and bound it there."""
+"""Standardise each party's block with robust statistics, and clip it."""
 
 import math
 from collections.abc import Sequence
@@ -31,10 +31,10 @@ class BlockScaler(nn.Module):
         self.register_buffer("radius", torch.ones(len(widths)))
 
     def fit(self, embeddings: Tensor, mask: Tensor, strata: Tensor) -> None:
-        """Fit on rows of which a few may be arbitrary.
+        """Fit to `embeddings` ``[n, D]``, of which a few rows may be arbitrary.
 
-        The radius covers the bulk of every stratum ``[n]``, because the rows of a rare class lie
-        far out, and they are the signal.
+        A block's clipping radius is twice the largest 90% quantile of its norm in any of the
+        `strata` ``[n]``. One quantile over all rows would clip a rare class's distant rows.
         """
         centres, spreads = (part.split(self.widths) for part in (self.centre, self.spread))
         for party, block in enumerate(embeddings.split(self.widths, dim=1)):
@@ -46,7 +46,7 @@ class BlockScaler(nn.Module):
             offsets = block[rows] - centres[party]
             radius = 2 * largest_quantile(offsets.norm(dim=1), strata[rows], 0.9).clamp_min(1e-6)
             spread = _shorten(offsets, radius).square().mean(0).sqrt()
-            # A direction that hardly varied in training must not become a lever.
+            # Dividing by a tiny spread would amplify an attacker's change to that coordinate.
             spreads[party].copy_(spread.clamp_min(0.1 * spread.square().mean().sqrt() + 1e-9))
             self.radius[party] = radius
 
@@ -62,7 +62,7 @@ class BlockScaler(nn.Module):
         return (short / self.spread).clamp(-BOUND, BOUND) * expand_mask(mask, self.widths)
 
     def within_radius(self, embeddings: Tensor) -> Tensor:
-        """Return ``[n, M]``, true for the blocks that need no shortening."""
+        """Return ``[n, M]``, true for the blocks whose norm is not clipped."""
         return block_norms(embeddings - self.centre, self.widths) <= self.radius
 
 

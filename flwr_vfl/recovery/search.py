@@ -1,7 +1,8 @@
 """RVFR's Stages 2 and 3 by search: Eq. 13 itself, in place of its relaxation Eq. 14.
 
-Eq. 13 asks for the fewest blocks that, taken out, leave the rest on the learned subspace. A block
-counts as off it when the other blocks predict it worse than they do on clean rows.
+Eq. 13 asks for the fewest blocks whose removal leaves the rest on the learned subspace. A block
+counts as anomalous when its error, as predicted from the other blocks, exceeds a threshold that is
+calibrated on clean rows.
 """
 
 import itertools
@@ -25,19 +26,20 @@ _STACKED_ROWS = 256
 
 
 class SearchPurifier(nn.Module):
-    """Finds the blocks that are off, and fills them in from the others.
+    """Finds the anomalous blocks, and replaces them with predictions from the others.
 
-    Methods take the embeddings twice, both ``[n, D]`` and standardised. `bounded` is what the
-    autoencoder sees. `exact` is what its predictions are compared with, so size is evidence.
+    Methods take the embeddings twice, both ``[n, D]`` and standardised. `bounded` is clipped, and
+    is the autoencoder's input. `exact` is not clipped, and the predictions are compared with it, so
+    that an oversized block has a large error.
 
     Parameters
     ----------
     suspect : sequence of bool
-        Which parties may be dropped at all.
+        True for each untrusted party. Only those can be dropped.
     liars : int
         The most blocks to drop from a row.
     lone_level : bool
-        As for `Alarms`. Only stored format 1 is without it.
+        As for `Alarms`. It is false only for models stored in format 1.
     """
 
     whitening: Tensor
@@ -72,9 +74,9 @@ class SearchPurifier(nn.Module):
         held_out : Tensor
             ``[n]``, true for the rows that calibrate the thresholds and are not fitted.
         strata : Tensor
-            ``[n]``. No stratum is mostly taken for outliers, however rare it is.
+            ``[n]``. Thresholds cover at least 90% of every stratum, however rare it is.
         false_alarms : float
-            The share of clean rows on which some party may be named.
+            The false-positive rate: the share of clean rows on which any party may be flagged.
         """
         rows = sample_rows(~held_out, strata, generator)
         calibration = sample_rows(held_out, strata, generator) if held_out.any() else rows
@@ -116,9 +118,10 @@ class SearchPurifier(nn.Module):
     def evidence(
         self, bounded: Tensor, exact: Tensor, mask: Tensor, dropped: Tensor | None = None
     ) -> Tensor:
-        """Return ``[n, M]``: how badly the others predict each block. Above 1 is an alarm.
+        """Return ``[n, M]``: each block's error divided by its threshold. Above 1 is anomalous.
 
-        Blocks that are `dropped` loosen no threshold, or dropping one liar would clear another.
+        Blocks that are `dropped` are hidden, but do not count as absent when the thresholds are
+        chosen. Otherwise dropping one malicious party would raise the threshold of another.
         """
         kept = mask if dropped is None else mask & ~dropped
         return self._misfits(bounded, exact, kept) * kept / self.alarms.for_rows(mask)
@@ -131,9 +134,9 @@ class SearchPurifier(nn.Module):
         return self._misfits(bounded, exact, shown) * mask / self.alarms.given(shown)
 
     def corroborated_evidence(self, bounded: Tensor, exact: Tensor, mask: Tensor) -> Tensor:
-        """Return ``[n, M]``: the evidence that remains whichever parties are the liars.
+        """Return ``[n, M]``: the lowest `evidence_without` over all possible sets of liars.
 
-        One of the sets left out has all the true liars, so they cannot raise it against the honest.
+        One of those sets contains all the true liars, so they cannot raise an honest party's value.
         """
         each = [self.evidence_without(bounded, exact, mask, liars) for liars in self.liar_sets]
         return torch.stack(each).amin(0)
@@ -149,7 +152,7 @@ class SearchPurifier(nn.Module):
         return dropped
 
     def _try_all_sets(self, bounded: Tensor, exact: Tensor, mask: Tensor) -> Tensor:
-        """Return the smallest set that clears the rest, or else the one that comes nearest."""
+        """Return the smallest set whose removal leaves no anomaly, or else the lowest evidence."""
         best, lowest = torch.zeros_like(mask), bounded.new_full((len(mask),), torch.inf)
         for size in range(1, self.liars + 1):
             for parties in itertools.combinations(self.candidates, size):
@@ -187,7 +190,7 @@ class SearchPurifier(nn.Module):
         return block_norms(self._left_out(bounded, exact, shown) @ self.whitening, self.widths)
 
     def _whiten(self, residual: Tensor, mask: Tensor) -> None:
-        # Honest embeddings are thin in most directions, and a forged one seldom is.
+        # Honest residuals have little variance in most directions, and forged ones seldom do.
         matrices = []
         for party, block in enumerate(residual.split(self.widths, 1)):
             rows = block[mask[:, party]].double()

@@ -20,14 +20,14 @@ _PERIODS = (365.2425, 7.0, 1.0)
 
 @dataclass(frozen=True)
 class ValueEncoder:
-    """A scaled value, a sine and cosine for each of a date's `periods`, and a flag for gaps.
+    """A scaled value, a sine and cosine for each of a date's `periods`, and a missing flag.
 
     Attributes
     ----------
     placeholders : tuple of float
-        Codes that count as gaps. Each has a flag of its own.
+        Codes that count as missing. Each has a flag of its own.
     blanks : tuple of float
-        Declared codes that training did not see. They are gaps like any other.
+        Declared codes that training did not see. They count as plain missing values.
     """
 
     parser: Parser

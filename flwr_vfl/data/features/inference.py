@@ -88,7 +88,7 @@ def _recognise(column: Column) -> ColumnKind:
 
 
 def _mostly(valid: Mask, text: Text, share: float = 0.9) -> bool:
-    """Tell whether the cells that are not `valid` are strays, not categories of their own."""
+    """Tell whether the cells that are not `valid` are few enough to be read as missing."""
     strays = int((~valid).sum())
     if strays <= (1 - share) * len(valid) or (strays == 1 and len(valid) > 3):
         return True

@@ -1,4 +1,4 @@
-"""Scaling numbers so that heavy tails, infinities and gaps do not wreck training."""
+"""Robust scaling of numeric columns with heavy tails, infinities and missing values."""
 
 from dataclasses import dataclass, fields
 from typing import Any, Self
@@ -11,7 +11,7 @@ from flwr_vfl.data.cells import Floats
 BOUND = 8.0
 # Values within this many robust deviations of the median are left nearly linear.
 _KNEE = 3.0
-# A column that is nearly always one value is not blown up to unit variance.
+# A column that is nearly always one value is not scaled up to unit variance.
 _SMALLEST_DEVIATION = 0.02
 # Keeps squares finite.
 _LARGEST = 1e150

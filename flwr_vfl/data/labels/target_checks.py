@@ -1,4 +1,4 @@
-"""Checks of a target: doubtful readings, rare classes, and own columns that give it away."""
+"""Checks of a target: doubtful readings, rare classes, and target leakage."""
 
 import json
 import re
@@ -21,7 +21,7 @@ from flwr_vfl.errors import InputError
 
 _RARE = 10
 _DOMINANT = 0.95
-# A column gives the target away if it alone removes this share of a blind guess's error.
+# A column leaks the target if it alone removes this share of the error of random guessing.
 _TELLING = 0.98
 _SAMPLE = 20_000
 # A sign at the end belongs to the label, as in the grade "B-".
@@ -109,9 +109,9 @@ def leak_notes(features: Table, target: Target, values: NDArray[Any], skip: set[
 
 
 def _tells(column: Column, target: Target, values: NDArray[Any]) -> bool:
-    """Guess each row's target from its neighbour in the column's order, and see if that works.
+    """Tell whether each row's neighbour, in the column's order, predicts the row's target.
 
-    No row takes part in its own guess, so a column of unique values earns nothing by chance.
+    No row is used to predict itself, so a column of unique values does no better than chance.
     """
     order = _order(column)
     ordered = values[order]

@@ -88,7 +88,7 @@ def _open(path: Path) -> gzip.GzipFile | io.BufferedReader:
 
 
 class _Source:
-    """A text stream that hands out whole lines and enforces the limits on size."""
+    """A text stream that returns whole lines and enforces the limits on size."""
 
     def __init__(self, stream: io.TextIOWrapper, limits: Limits) -> None:
         self._stream = stream

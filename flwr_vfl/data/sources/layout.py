@@ -1,4 +1,4 @@
-"""Naming the cause when a file has no id column because its header was not read as one."""
+"""Diagnosing a missing id column: an unknown separator, or a file without a header."""
 
 import re
 from collections.abc import Sequence

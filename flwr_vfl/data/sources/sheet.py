@@ -1,4 +1,4 @@
-"""What every reader of columns produces, and how it becomes a table with checked ids."""
+"""`Sheet`, the raw columns that each reader returns, and its conversion into a `Table`."""
 
 import re
 from collections import Counter

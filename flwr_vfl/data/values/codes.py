@@ -1,4 +1,4 @@
-"""Telling whole numbers that name things, such as postcodes, from those that measure them."""
+"""Telling categorical codes, such as postcodes, from whole-number quantities."""
 
 import numpy as np
 

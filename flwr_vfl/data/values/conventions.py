@@ -1,4 +1,4 @@
-"""Settling how a file writes numbers and dates, where a cell could be read in two ways."""
+"""Inferring a file's decimal mark and date order, for cells that could be read in two ways."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,7 +20,7 @@ _DISTINCT_DATES = 20_000
 
 @dataclass
 class Conventions:
-    """What `rows` of `table` show. A column's own cells decide first, then the other columns'."""
+    """The formats in `rows` of `table`. A column's own cells decide first, then other columns."""
 
     table: Table
     rows: Rows

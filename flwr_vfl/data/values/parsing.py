@@ -1,4 +1,4 @@
-"""Turning a column into numbers the way that was chosen at training, and naming stray cells."""
+"""Turning a column into numbers the way that was chosen at training, and reporting bad cells."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -50,7 +50,7 @@ class Parser:
         return readings.values(self._mark(table, name, rows, readings))
 
     def strays(self, table: Table, name: str, values: Floats, rows: Rows | None = None) -> str:
-        """Name the cells that are neither `values` nor missing, or return ``""``."""
+        """Describe the cells that failed to parse and are not missing, or return ``""``."""
         gaps = np.flatnonzero(np.isnan(values))
         gaps = gaps if rows is None else np.sort(rows[gaps])
         text = cells.as_text(cells.take(table.columns[name], gaps))
