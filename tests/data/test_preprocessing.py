@@ -192,3 +192,11 @@ def test_digit_codes_get_a_note_with_the_setting(fit, name, values, noted):
     table = read_table(pd.DataFrame({"id": range(400), name: cells}), ReadOptions())
     assert any(f'"{name}" = "category"' in note for note in fit(table).notes) == noted
     assert fit(table, columns={name: "number"}).notes == []
+
+
+@pytest.mark.parametrize("typed", ["Oslo.", "\uff2f\uff53\uff4c\uff4f"])
+def test_categories_that_are_probably_one_are_noted_and_kept_apart(column, fit, typed):
+    fitted = fit(column(["Oslo", "Rome", typed] * 5))
+    assert fitted.shape == (3,)
+    assert f"'oslo', '{typed.lower()}' differ only in punctuation" in fitted.notes[0]
+    assert not fit(column(["B", "B-", "B+"] * 5)).notes

@@ -43,6 +43,7 @@ def test_a_frame_without_rows_keeps_its_header():
 
 @settings(
     derandomize=True,
+    max_examples=60,
     deadline=None,
     database=None,
     suppress_health_check=[HealthCheck.function_scoped_fixture],

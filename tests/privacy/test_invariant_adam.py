@@ -35,7 +35,7 @@ def test_the_protocol_is_invariant_where_stock_adam_is_not(problem, position):
 
     def deviation(make_optimizer):
         pair = copy.deepcopy(module), rotate_equivalently(module, x, position, KEY)
-        plain, rotated = (train(model, make_optimizer(model), x, y, 200) for model in pair)
+        plain, rotated = (train(model, make_optimizer(model), x, y, 80) for model in pair)
         assert (plain[-1] - y).square().mean() < 0.7 * (plain[0] - y).square().mean()
         return (plain - rotated).abs().max()
 

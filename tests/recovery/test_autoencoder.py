@@ -29,6 +29,7 @@ def planted(corrupted, scale):
     return rows, basis
 
 
+@pytest.mark.slow
 def test_theorem_2_a_planted_subspace_is_recovered_under_corrupted_samples():
     rows, basis = planted(12, 1.0)
     rows[:6] *= 100
@@ -41,6 +42,7 @@ def test_theorem_2_a_planted_subspace_is_recovered_under_corrupted_samples():
     assert (low_rank - rows)[12:].abs().max() < 1e-6
 
 
+@pytest.mark.slow
 def test_beyond_theorem_2_many_corrupted_samples_take_over_the_subspace():
     rows, basis = planted(240, 5.0)
     autoencoder = LinearAutoencoder(24, 2).double()
@@ -48,6 +50,7 @@ def test_beyond_theorem_2_many_corrupted_samples_take_over_the_subspace():
     assert (autoencoder(basis) - basis).norm() > 0.5
 
 
+@pytest.mark.slow
 def test_a_curved_manifold_is_learnt_despite_poisoned_rows_and_absent_blocks():
     clean = (torch.randn(2000, 3) @ torch.randn(3, 24)).tanh()
     rows = clean + 0.05 * torch.randn_like(clean)

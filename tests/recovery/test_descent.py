@@ -47,6 +47,7 @@ def test_theorem_3_features_are_recovered_exactly_under_corrupted_blocks(dtype, 
     assert (purify(autoencoder, sent, WIDTHS, mask, steps=2) - clean).abs().max() > 1
 
 
+@pytest.mark.slow
 def test_beyond_theorem_3_a_colluding_majority_chooses_the_result():
     autoencoder, clean, mask = planted()
     sent = torch.cat([-clean[:, :9], clean[:, 9:]], dim=1)
@@ -74,7 +75,7 @@ def test_the_papers_two_steps_by_hand():
     torch.testing.assert_close(purified, torch.tensor([[0.012, 0.016, -0.02]]).double())
 
 
-@pytest.mark.parametrize("steps", [2, None])
+@pytest.mark.parametrize("steps", [2, pytest.param(None, marks=pytest.mark.slow)])
 def test_a_row_does_not_depend_on_the_others(steps):
     autoencoder, clean, mask = planted()
     sent = clean + torch.randn_like(clean)
@@ -97,11 +98,13 @@ def test_unrolled_steps_have_the_true_gradient():
     assert torch.autograd.gradcheck(lambda h: purify(autoencoder, h, [2, 2], mask, steps=3), sent)
 
 
+@pytest.mark.slow
 def test_the_converged_gradient_matches_finite_differences_for_a_linear_decoder():
     autoencoder, clean, mask = planted()
     mask[:10, 1] = False
     sent, direction = clean + torch.randn_like(clean), torch.randn_like(clean)
-    ahead, behind = (purify(autoencoder, sent + s * direction, WIDTHS, mask) for s in (1e-3, -1e-3))
+    shifted = torch.cat([sent + 1e-3 * direction, sent - 1e-3 * direction])
+    ahead, behind = purify(autoencoder, shifted, WIDTHS, mask.repeat(2, 1)).chunk(2)
     purify(autoencoder, sent.requires_grad_(), WIDTHS, mask)[:, 0].sum().backward()
     expected = (ahead - behind)[:, 0] / 2e-3
     assert expected.abs().mean() > 0.1

@@ -9,7 +9,7 @@ import numpy as np
 from flwr_vfl.data import cells
 from flwr_vfl.data.cells import Column, Floats, Mask, Rows, Text
 from flwr_vfl.data.features.encoders import CategoryEncoder, ColumnEncoder, ValueEncoder
-from flwr_vfl.data.names import looks_like_id, quote
+from flwr_vfl.data.names import listing, looks_like_id, quote
 from flwr_vfl.data.options import ColumnKind, ReadOptions
 from flwr_vfl.data.table import Table
 from flwr_vfl.data.values.codes import are_codes
@@ -18,6 +18,7 @@ from flwr_vfl.data.values.dates import read_dates
 from flwr_vfl.data.values.numbers import read_numbers
 from flwr_vfl.data.values.parsing import Parser
 from flwr_vfl.data.values.placeholders import find_placeholders, read_codes, spell
+from flwr_vfl.data.values.spellings import near_duplicates
 from flwr_vfl.errors import InputError
 
 # The kind of a column is told from this many training rows, spread evenly.
@@ -179,7 +180,13 @@ def _categories(
     remark = f"{len(counts):,} categories"
     if encoder.has_rest:
         remark += f", of which all but the {options.max_categories:,} most frequent share a feature"
-    return Decision(encoder, remark, f"Column '{name}' has {remark}." if encoder.has_rest else "")
+    warnings = [f"Column '{name}' has {remark}."] if encoder.has_rest else []
+    if alike := near_duplicates(encoder.categories):
+        warnings.append(
+            f"In column '{name}', {listing(alike[0])} differ only in punctuation or letter width, "
+            "and are read as different categories. If they are one, correct the file."
+        )
+    return Decision(encoder, remark, " ".join(warnings))
 
 
 def _override(name: str, kind: str = "category") -> str:

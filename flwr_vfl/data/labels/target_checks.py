@@ -1,7 +1,6 @@
 """Checks of a target: doubtful readings, rare classes, and target leakage."""
 
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +16,7 @@ from flwr_vfl.data.table import Table
 from flwr_vfl.data.values.codes import are_codes, names_a_quantity
 from flwr_vfl.data.values.numbers import read_numbers
 from flwr_vfl.data.values.placeholders import find_placeholders, spell
+from flwr_vfl.data.values.spellings import near_duplicates
 from flwr_vfl.errors import InputError
 
 _RARE = 10
@@ -24,8 +24,6 @@ _DOMINANT = 0.95
 # A column leaks the target if it alone removes this share of the error of random guessing.
 _TELLING = 0.98
 _SAMPLE = 20_000
-# A sign at the end belongs to the label, as in the grade "B-".
-_PUNCTUATION = re.compile(r"[\s_.,;:!?'\"()/]|-(?=.)")
 
 
 def reading_notes(target: Target, values: NDArray[Any], *, is_inferred: bool) -> Iterator[str]:
@@ -54,15 +52,11 @@ def reading_notes(target: Target, values: NDArray[Any], *, is_inferred: bool) ->
                 'a count or a grade, set task = "regression".'
             )
         return
-    alike: dict[str, list[str]] = {}
-    for label in target.classes:
-        if any(character.isalpha() for character in label):
-            alike.setdefault(_PUNCTUATION.sub("", label.casefold()), []).append(label)
-    for first, *rest in [labels for labels in alike.values() if len(labels) > 1][:5]:
+    for first, *rest in near_duplicates(target.classes)[:5]:
         merges = ", ".join(f"{json.dumps(label)} = {json.dumps(first)}" for label in rest)
         yield (
-            f"The labels {listing([first, *rest])} differ only in punctuation, and are read as "
-            f"different classes. If they are one, set merge_labels = {{ {merges} }}."
+            f"The labels {listing([first, *rest])} differ only in punctuation or letter width, and "
+            f"are read as different classes. If they are one, set merge_labels = {{ {merges} }}."
         )
 
 
