@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+FLOWER_TESTS := tests/test_flower.py tests/strategies/test_vertical.py tests/clients/test_app.py \
+	tests/compatibility tests/cli/test_train.py
 
-.PHONY: demo test test-quick test-floors gpu lint
+.PHONY: demo test test-quick test-oldest-flower test-floors gpu lint
 
 demo: .venv/installed
 	$(BIN)/flwr-vfl demo
@@ -11,6 +14,10 @@ test: .venv/installed
 
 test-quick: .venv/installed
 	$(BIN)/python -m pytest -m "not slow"
+
+# Flower 1.21 and what it pins, in an environment that takes all the rest from .venv.
+test-oldest-flower: .venv-oldest-flower/installed
+	.venv-oldest-flower/bin/python -m pytest -m "not slow" $(FLOWER_TESTS)
 
 # Every dependency at the lowest version that pyproject.toml allows. It downloads about 3 GB.
 test-floors: .venv/installed
@@ -32,4 +39,10 @@ lint: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "flwr_vfl needs Python 3.11 or newer: set PYTHON=")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -e ".[dev]"
+	touch $@
+
+.venv-oldest-flower/installed: .venv/installed
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/python $(SITE_PACKAGES) > "$$($(@D)/bin/python $(SITE_PACKAGES))/shared.pth"
+	$(@D)/bin/python -m pip install --quiet --no-warn-conflicts -e . "flwr==1.21.0"
 	touch $@

@@ -11,6 +11,16 @@ os.environ.pop("RAY_ADDRESS", None)
 os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def pytest_ignore_collect(collection_path):
+    """Leave out the files that import Flower's internals, where this Flower lacks them."""
+    from flwr_vfl.flower import supports
+
+    internal = collection_path.match("deployment/test_serving.py") or collection_path.match(
+        "deployment/test_commands.py"
+    )
+    return True if internal and not supports("flwr-vfl serve") else None
+
+
 @pytest.fixture(scope="session")
 def quiet_environment():
     """The environment for a Flower or Ray process that a test starts."""

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from flwr_vfl.cli import options
 from flwr_vfl.cli.console import print_notes, print_table, printable
+from flwr_vfl.errors import VflError
 
 _MODEL_DIGITS = 8
 
@@ -27,10 +28,15 @@ def new(
     parties = {name: {"data": file} for name, file in options.party_files(party).items()}
     keys = options.given(set_, labels=labels, target=target, id=id_, parties=parties, out=out)
     described = options.job_from(job, keys)
+    from flwr_vfl.flower import require
     from flwr_vfl.jobs.scaffold import write_deployment
 
     commands = write_deployment(described, superlink)
     print(f"Wrote {out}. Its README.md repeats these steps.\n\n{commands}", end="")
+    try:
+        require("the commands of flwr-vfl new", "start your SuperLink and SuperNodes as you do now")
+    except VflError as error:
+        print_notes([str(error)])
 
 
 def run(
@@ -58,6 +64,9 @@ def serve(
     ] = None,
 ) -> None:
     """Answer for a SuperNode with --isolation process, running only the code installed here."""
+    from flwr_vfl.flower import require
+
+    require("flwr-vfl serve", "start the SuperNode with --node-config, to run the submitted code")
     from flwr_vfl.jobs.serving import serve_party
 
     serve_party(file, port, superexec_auth_secret_file)

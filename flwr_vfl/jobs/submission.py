@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from flwr_vfl.errors import VflError
+from flwr_vfl.flower import require
 from flwr_vfl.runtimes.quiet import QUIET
 
 _STARTED = re.compile(r"Successfully started run (\d+)")
@@ -33,6 +34,7 @@ def submit(
     VflError
         If the run did not start, or ended in any way but by completing.
     """
+    require("flwr-vfl run", "use 'flwr run --stream', which exits with 0 even if the run fails")
     connection = [superlink] if superlink else []
     run, hidden = "", False
     ended, stuck = threading.Event(), threading.Event()
@@ -90,7 +92,7 @@ def _status(run: str, connection: Sequence[str]) -> tuple[str, str]:
         raise VflError(
             f"The SuperLink does not say how the run {run} stands. Ask it with 'flwr list'."
         ) from error
-    return found["status"], found["status-details"]
+    return found["status"], found.get("status-details", "")
 
 
 def _flwr(*arguments: str) -> "subprocess.Popen[str]":

@@ -1,11 +1,11 @@
 """Pack payloads into Flower records, and unpack them without trusting the sender."""
 
-import time
 from typing import TypeVar
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, Metadata, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from torch import Tensor
 
+from flwr_vfl.flower import create_message
 from flwr_vfl.protocol.encoding import Encoding, decode, encode
 from flwr_vfl.protocol.envelope import parse_header, seal, verify
 from flwr_vfl.protocol.messages import Payload
@@ -45,9 +45,4 @@ def address(content: RecordDict, message_type: str, node_id: int, wait: float = 
     It lives at least as long as its sender may `wait` for the reply, in seconds.
     """
     ttl = min(_SHORTEST_TTL_SECONDS + wait, _LONGEST_TTL_SECONDS)
-    try:
-        return Message(content, node_id, message_type, ttl=ttl)
-    except RuntimeError:
-        # Flower takes the sender from a private global that only its own runtimes set.
-        metadata = Metadata(0, "", 1, node_id, "", "", time.time(), ttl, message_type)
-        return Message(content=content, metadata=metadata)  # type: ignore[call-overload,no-any-return]
+    return create_message(content, message_type, node_id, ttl)

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
-from flwr.supercore.run import Run
 
+from flwr_vfl.flower import Run
 from flwr_vfl.protocol.wire import address
 
 _FIRST_NODE_ID = 100

@@ -15,8 +15,8 @@ from typing import Any
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
-from flwr.supercore import telemetry
 
+from flwr_vfl.flower import require, telemetry
 from flwr_vfl.runtimes.ray_cluster import RayOptions, check_shared_disk, ray_cluster
 from flwr_vfl.runtimes.resources import plan_actors, reserve_for_server
 
@@ -28,6 +28,7 @@ def ray_grid(app: ClientApp, nodes: int, options: RayOptions, shared: Path) -> I
     Flower would run the server in a thread of its own, which Ctrl-C cannot stop. So the simulation
     gets the thread, and its ServerApp only hands the grid to the caller's.
     """
+    require("the Ray runtime", "use the runtime 'local'")
     server, finished = ServerApp(), threading.Event()
     grids: queue.Queue[Grid | None] = queue.Queue()
 

@@ -7,6 +7,7 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from flwr_vfl.errors import PartyError
+from flwr_vfl.flower import node_start_times
 from flwr_vfl.log import logger
 from flwr_vfl.protocol.envelope import ProtocolVersionError, features_of, parse_header
 from flwr_vfl.protocol.messages import Greeting, Hello
@@ -118,7 +119,7 @@ class NodeDirectory:
 
     def _online(self) -> dict[int, str]:
         """Return when each node last started, leaving out those that no party can be on."""
-        nodes = {node.node_id: node.last_activated_at for node in self._grid.get_nodes()}
+        nodes = node_start_times(self._grid)
         if self._parties <= set(self._pins):
             return {node: at for node, at in nodes.items() if node in self._pins.values()}
         return nodes

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import ray
 import torch
-from flwr.supercore import telemetry
 from ray._private import ray_constants
 
 from flwr_vfl import VflError, storage, train
+from flwr_vfl.flower import telemetry
 from flwr_vfl.runtimes.quiet import LOOPBACK, QUIET
 from flwr_vfl.runtimes.ray_cluster import ray_cluster
 from tests.federations import party_weights, tables
