@@ -25,7 +25,14 @@ if TYPE_CHECKING:
 
 NODE_CONFIG_KEY = "vfl-party"
 
-_REQUESTS = (envelope.MATCH, envelope.START, envelope.STEP, envelope.FINISH, envelope.PREDICT)
+_REQUESTS = (
+    envelope.MATCH,
+    envelope.START,
+    envelope.STEP,
+    envelope.FINISH,
+    envelope.PREDICT,
+    envelope.LOOKUP,
+)
 _OBJECTS_BETWEEN_COLLECTIONS = 500_000
 
 
@@ -83,7 +90,8 @@ def add_handlers(
     def greet(message: Message, context: Context) -> Message:
         # Answered in any protocol version, so that the label holder can say who is incompatible.
         name = name_of(context) if name_of else resolve(context).name
-        return Message(envelope.seal({"party": name}, {}), reply_to=message)
+        greeting = envelope.offer(envelope.seal({"party": name}, {}), [envelope.LOOKUPS])
+        return Message(greeting, reply_to=message)
 
     def answer(message: Message, context: Context) -> Message:
         node = resolve(context)

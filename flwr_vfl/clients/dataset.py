@@ -1,11 +1,15 @@
 """One of a party's data sets, read only when a request needs it."""
 
 import os
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from flwr_vfl.clients.model import Record
@@ -15,6 +19,16 @@ from flwr_vfl.storage import file_digest
 
 if TYPE_CHECKING:
     from flwr_vfl.data.table import Table
+
+
+@dataclass
+class _Reading:
+    stamp: list[int] | None
+    table: "Table"
+
+    @cached_property
+    def row_of(self) -> dict[str, int]:
+        return {id_: row for row, id_ in enumerate(self.table.ids)}
 
 
 class Dataset:
@@ -30,13 +44,30 @@ class Dataset:
         self._party_name, self._party = party_name, party
         self._source = party.datasets[name]
         self._path = Path(self._source) if isinstance(self._source, str | os.PathLike) else None
+        self._path = self._path and self._path.expanduser()
+        self._reading: _Reading | None = None
 
-    @cached_property
+    @property
     def table(self) -> "Table":
-        """The rows. The reader is imported here, because a training step does without it."""
-        from flwr_vfl.data.sources.reading import read_table
+        """The rows, which are read again once their file has changed."""
+        return self._current().table
 
-        return read_table(self._source, self._party, name=f"the data of '{self._party_name}'")
+    def select(self, ids: Sequence[str]) -> tuple[NDArray[np.bool_], "Table"]:
+        """Return which of `ids` the data set has, and their rows."""
+        reading = self._current()
+        rows = np.array([reading.row_of.get(id_, -1) for id_ in ids], np.intp)
+        return rows >= 0, reading.table.take(rows[rows >= 0])
+
+    def stamp(self) -> list[int] | None:
+        """Return numbers that any change to the file changes too, or None if there is no file."""
+        if self._path is None or not self._path.is_file():
+            return None
+        status = self._path.stat()
+        return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+
+    def content(self) -> str:
+        """Return a digest of the file, or of data that was passed in memory."""
+        return (self._path and file_digest(self._path)) or self.table.digest()
 
     def preprocessed(self, record: Record, rows: Tensor) -> tuple[list[str], Tensor]:
         """Return the ids and the inputs of `rows`, as the training in `record` saw them."""
@@ -50,7 +81,7 @@ class Dataset:
 
     def forget(self) -> None:
         """Free the rows."""
-        vars(self).pop("table", None)
+        self._reading = None
 
     def fingerprint(self) -> dict[str, Any]:
         """Return what `check_unchanged` needs. Data passed in memory has no file to change."""
@@ -72,3 +103,15 @@ class Dataset:
                 Refusal.DATA_CHANGED,
                 f"{self._path} changed after its ids were matched. Restore it, or start anew.",
             )
+
+    def _current(self) -> _Reading:
+        # The reader is imported here, because a training step does without it.
+        from flwr_vfl.data.sources.reading import read_table
+
+        reading, stamp = self._reading, self.stamp()
+        if reading is None or reading.stamp != stamp:
+            name = f"the data of '{self._party_name}'"
+            reading = self._reading = _Reading(
+                stamp, read_table(self._source, self._party, name=name)
+            )
+        return reading

@@ -14,7 +14,7 @@ from flwr_vfl.clients.store import Store
 from flwr_vfl.clients.training import check_positions
 from flwr_vfl.errors import InputError
 from flwr_vfl.protocol.matching import answer_query, prove_ids, query_bytes, query_size
-from flwr_vfl.protocol.messages import Match, Matches, Predict, Start
+from flwr_vfl.protocol.messages import Lookup, Match, Matches, Predict, Start
 from flwr_vfl.protocol.refusals import Refusal, RefusedError
 from flwr_vfl.randomness import derive_key
 
@@ -35,13 +35,17 @@ class Matcher:
             self._datasets[name] = Dataset(self._name, self._party, name)
         return self._datasets[name]
 
-    def answer(self, request: Match, run: int) -> Matches:
-        """Say which of the ids the party holds, and remember what each handle stands for."""
+    def admit(self, request: Match | Lookup) -> Dataset:
+        """Return the data set that a query is about, if its ids have a form that is allowed."""
         if request.blinded is None and self._party.private_matching_only:
             raise RefusedError(Refusal.NEEDS_PRIVATE_MATCHING)
         if (request.ids is None) == (request.blinded is None):
-            raise RefusedError(Refusal.MALFORMED, "A match needs plain ids or blinded ones.")
-        dataset, asked = self.dataset(request.dataset), self._count(request, run)
+            raise RefusedError(Refusal.MALFORMED, "A query needs plain ids or blinded ones.")
+        return self.dataset(request.dataset)
+
+    def answer(self, request: Match, run: int) -> Matches:
+        """Say which of the ids the party holds, and remember what each handle stands for."""
+        dataset, asked = self.admit(request), self.count(request, run)
         fingerprint, ids = dataset.fingerprint(), dataset.table.ids.tolist()
         # Two replies under one key would show which ids they share, so it depends on all that a
         # reply is about. A repeated request must get the same handles, so on nothing else.
@@ -77,18 +81,25 @@ class Matcher:
             raise InputError(f"{table.name} has no column but the id. Add the party's features.")
         return match, rows, table
 
-    def _count(self, request: Match, run: int) -> int:
-        """Return how many ids `request` asks about, unless its run has then asked too much."""
-        total = asked = query_size(request)
-        limit = self._party.max_ids
-        # The in-process runtime has no runs. A query that is only repeated counts once.
-        if run and asked <= limit:
-            total = self._store.count_ids(run, _digest(request), asked)
-        if total > limit:
-            detail = f"A run asked about {total:,} ids, and max_ids is {limit:,}."
+    def count(self, request: Match | Lookup, run: int, scope: str = "", repeated: int = 0) -> int:
+        """Return how many ids a query asks about, unless that is past one of the party's caps.
+
+        A query that is only sent again, with the same `scope`, counts once.
+        """
+        total = asked = query_size(request) + repeated
+        query, party = _digest(request) + scope, self._party
+        # The in-process runtime has no runs.
+        if run and 0 < asked <= party.max_ids:
+            total = self._store.count_in_run(run, query, asked, party.max_ids)
+        if total > party.max_ids:
+            detail = f"A run asked about {total:,} ids, and max_ids is {party.max_ids:,}."
+            raise RefusedError(Refusal.TOO_MANY_IDS, detail)
+        limit = party.max_ids_per_day
+        if limit and asked and (total := self._store.count_today(query, asked, limit)) > limit:
+            detail = f"That would be {total:,} ids today, and max_ids_per_day is {limit:,}."
             raise RefusedError(Refusal.TOO_MANY_IDS, detail)
         return asked
 
 
-def _digest(request: Match) -> str:
+def _digest(request: Match | Lookup) -> str:
     return hashlib.sha256(request.dataset.encode() + b"\0" + query_bytes(request)).hexdigest()

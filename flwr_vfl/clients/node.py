@@ -1,16 +1,23 @@
 """One party: decide whether it answers a request, and hand the request to the part that does."""
 
-import torch
-
 from flwr_vfl.clients.dataset import Dataset
+from flwr_vfl.clients.lookups import FinishedModel, Lookups
 from flwr_vfl.clients.matches import Matcher
-from flwr_vfl.clients.model import PartyModel
-from flwr_vfl.clients.sequencing import RequestSequencer, load_record
+from flwr_vfl.clients.sequencing import RequestSequencer
 from flwr_vfl.clients.settings import Party
 from flwr_vfl.clients.store import Store
 from flwr_vfl.protocol import messages
 from flwr_vfl.protocol.encoding import Encoding
-from flwr_vfl.protocol.messages import Embeddings, Finish, Match, Payload, Predict, Start, Step
+from flwr_vfl.protocol.messages import (
+    Embeddings,
+    Finish,
+    Lookup,
+    Match,
+    Payload,
+    Predict,
+    Start,
+    Step,
+)
 from flwr_vfl.protocol.refusals import Refusal, RefusedError
 
 
@@ -28,6 +35,7 @@ class PartyNode:
         self.name, self.party, self.store = name, party, store
         self._matcher = Matcher(name, party, store)
         self._sequencer = RequestSequencer(party, store, self._matcher, resident)
+        self._lookups = Lookups(party, store, self._matcher)
 
     def answer(self, request: messages.Request, run: int = 0) -> tuple[Payload, Encoding]:
         """Return the reply to `request` and its encoding, or raise `RefusedError`.
@@ -46,6 +54,9 @@ class PartyNode:
             case Predict():
                 self._allow("predict")
                 return self._predict(request), "lossless"
+            case Lookup():
+                self._allow("predict")
+                return self._lookups.answer(request, run), "lossless"
             case Start() | Step() | Finish():
                 self._allow("train")
                 return self._sequencer.answer(request)
@@ -56,18 +67,9 @@ class PartyNode:
         return self._matcher.dataset(name)
 
     def _predict(self, request: Predict) -> Embeddings:
-        from flwr_vfl.data.features.preprocessing import Preprocessor
-
-        record, tensors = load_record(self.store, request)
-        if record.final is None:
-            raise RefusedError(Refusal.UNKNOWN_MODEL, "That model's training never finished.")
-        model = PartyModel(record, self.party, self.store)
-        model.load_final(tensors)
+        model = FinishedModel(request, self.party, self.store)
         _, _, table = self._matcher.rows(request, request.token, "predict")
-        inputs = Preprocessor.from_state(record.preprocessing).transform(table)
-        self.store.note(table.notes)
-        embeddings = model.embed("predict", table.ids.tolist(), torch.from_numpy(inputs))
-        return Embeddings(width=model.width, embeddings=embeddings, weights=model.digest())
+        return Embeddings(width=model.width, embeddings=model.embed(table), weights=model.weights)
 
     def _allow(self, purpose: str) -> None:
         if self.party.allow not in ("both", purpose):

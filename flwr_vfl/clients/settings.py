@@ -52,6 +52,8 @@ class PartySettings(ReadOptions):
 
     allow: Literal["both", "train", "predict"] = "both"
     max_ids: PositiveInt = 50_000_000
+    max_ids_per_day: PositiveInt | None = None
+    max_table_mb: float = Field(default=512, ge=0)
     max_request_mb: PositiveFloat = 2048
     private_matching_only: bool = False
 

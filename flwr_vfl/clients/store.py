@@ -1,10 +1,10 @@
 """A party's private folder: its secret, its models, and a log of what it released."""
 
+import contextlib
 import json
 import os
 import secrets
 import shutil
-import time
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from datetime import UTC, datetime
@@ -16,8 +16,10 @@ from torch import Tensor
 
 from flwr_vfl import storage
 from flwr_vfl.protocol.refusals import Refusal, RefusedError
+from flwr_vfl.protocol.table_files import prune
 
-_MATCH_LIFETIME_SECONDS = 7 * 24 * 3600
+# A query that comes again after this many others counts again.
+_QUERIES_REMEMBERED = 32
 
 
 class Store:
@@ -48,9 +50,7 @@ class Store:
         """Remember which row each handle stands for, and forget old matches."""
         folder = self.folder / "matches"
         storage.save(folder / f"{token}.safetensors", "match", fields, {"rows": rows})
-        for path in folder.iterdir():
-            if time.time() - path.stat().st_mtime > _MATCH_LIFETIME_SECONDS:
-                path.unlink(missing_ok=True)
+        prune(folder)
 
     def load_match(self, token: str) -> tuple[dict[str, Any], Tensor]:
         """Return what `save_match` was given."""
@@ -64,14 +64,16 @@ class Store:
         """Delete all matches, once no run can still need one."""
         shutil.rmtree(self.folder / "matches", ignore_errors=True)
 
-    def count_ids(self, run: int, query: str, asked: int) -> int:
-        """Record that `run` made `query`, and return how many ids it has asked about in all."""
-        path = self.folder / "matches" / f"run-{run}.safetensors"
-        with self._locked():
-            queries = storage.load(path, "queries")[0]["asked"] if path.exists() else {}
-            queries[query] = asked
-            storage.save(path, "queries", {"asked": queries})
-        return int(sum(queries.values()))
+    def count_in_run(self, run: int, query: str, asked: int, limit: int) -> int:
+        """Return how many ids `run` has asked about with `query`. Past `limit` it is not kept."""
+        if not (path := self.folder / "matches" / f"run-{run}.safetensors").exists():
+            prune(path.parent)
+        return self._count(path, None, query, asked, limit)
+
+    def count_today(self, query: str, asked: int, limit: int) -> int:
+        """Return the same for all runs of this day, in UTC."""
+        today = datetime.now(UTC).date().isoformat()
+        return self._count(self.folder / "asked-today.safetensors", today, query, asked, limit)
 
     def count_version(self, version: str, limit: int) -> None:
         """Record that `version` is released, unless it would be one more than `limit`.
@@ -109,18 +111,31 @@ class Store:
 
     def read_log(self, event: str, offset: int = 0) -> list[dict[str, Any]]:
         """Return the entries of one kind from byte `offset` on, skipping any torn by a crash."""
+        if self.log_size <= offset:
+            return []
         entries = []
-        for line in self.log_path.read_bytes()[offset:].splitlines() if self.log_size else []:
-            try:
-                entries.append(json.loads(line))
-            except ValueError:
-                continue
+        with self.log_path.open("rb") as file:
+            file.seek(offset)
+            for line in file:
+                with contextlib.suppress(ValueError):
+                    entries.append(json.loads(line))
         return [entry for entry in entries if entry["event"] == event]
 
     @property
     def log_size(self) -> int:
         """How many bytes the log holds."""
         return self.log_path.stat().st_size if self.log_path.exists() else 0
+
+    def _count(self, path: Path, day: str | None, query: str, asked: int, limit: int) -> int:
+        with self._locked():
+            saved = storage.load(path, "queries")[0] if path.exists() else {"asked": {}}
+            queries = (saved["asked"] if saved.get("day") == day else {}) | {query: asked}
+            if (total := int(sum(queries.values()))) <= limit:
+                queries.pop("earlier", None)
+                latest = dict(list(queries.items())[-_QUERIES_REMEMBERED:])
+                counts = {"earlier": total - sum(latest.values())} | latest
+                storage.save(path, "queries", {"asked": counts, "day": day})
+        return total
 
     def _locked(self) -> AbstractContextManager[None]:
         """Keep another process on this store from changing a count at the same time."""

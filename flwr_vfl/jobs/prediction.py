@@ -1,28 +1,30 @@
 """Predict from a simulated job's folder, with its parties in this process."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
-from torch import Tensor
 
+from flwr_vfl.clients.app import add_handlers
 from flwr_vfl.clients.model import Record
 from flwr_vfl.clients.node import PartyNode
 from flwr_vfl.clients.settings import Party, beyond_preset
-from flwr_vfl.clients.store import Store
 from flwr_vfl.data.mismatches import explain_mismatch
 from flwr_vfl.data.table import Table
 from flwr_vfl.errors import InputError, explain_memory
 from flwr_vfl.jobs.job import INHERITED, as_party_keys
 from flwr_vfl.jobs.simulation import about_party, local_grid, own_logs, party_store
 from flwr_vfl.log import logger
+from flwr_vfl.runtimes.threaded import ThreadedGrid
 from flwr_vfl.settings import suggest
 from flwr_vfl.strategies.model import ServerModel
-from flwr_vfl.strategies.prediction import GridPredictor, load_model
-from flwr_vfl.strategies.settings import OWN_FEATURES, PredictionSettings
+from flwr_vfl.strategies.prediction import GridPredictor, PredictorSettings, load_model
+from flwr_vfl.strategies.settings import OWN_FEATURES
 
 
 @explain_memory()
@@ -45,63 +47,105 @@ def predict(
     **settings
         The prediction keys in ``docs/settings.md``, such as ``certify`` and ``threshold``.
     """
-    return Predictor(folder, parties, **settings).predict(rows)
+    return SimulatedPredictor(folder, parties, settings, one_call=True).predict(rows)
 
 
 class Predictor:
     """A trained model that is loaded once and answers many times. Threads may share one.
 
     The arguments are those of `predict`. For parties on a Flower grid, use `on_grid`.
+    ``docs/live-scoring.md`` describes ``deadline``, ``cache_seconds`` and ``hidden_ids_only``.
     """
 
-    _source: "_SimulatedParties | GridPredictor"
-
     def __init__(self, folder: str | Path, parties: Mapping[str, object], **settings: Any) -> None:
-        self._source = _SimulatedParties(Path(folder).expanduser(), parties, settings)
+        self._predictor: GridPredictor = SimulatedPredictor(folder, parties, settings)
 
     @classmethod
     def on_grid(cls, grid: Grid, *, store: str | Path, **settings: Any) -> Self:
         """Return a predictor that asks the parties on `grid`, as `predict_on_grid` does."""
         predictor = cls.__new__(cls)
-        predictor._source = GridPredictor.load(grid, store, settings)
+        predictor._predictor = GridPredictor.load(grid, store, settings)
         return predictor
 
     @explain_memory()
-    def predict(self, rows: object = None) -> pd.DataFrame:
-        """Return one prediction per row. `rows` is as for `predict`, or a list of ids."""
-        return self._source.predict(rows)
+    def predict(self, rows: object = None, **choices: Any) -> pd.DataFrame:
+        """Return one prediction per row, with the columns of `predict`.
+
+        Parameters
+        ----------
+        rows
+            As for `predict`, or a list of ids, or a list with a dict of cells for each row.
+        **choices
+            ``certify``, ``explain`` or ``deadline``, for this call alone.
+        """
+        return self._predictor.predict(rows, **choices)
+
+    @explain_memory()
+    def prefetch(self, rows: object) -> None:
+        """Cache the parties' answers for the ids of `rows`, so that scoring them asks nobody."""
+        self._predictor.prefetch(rows)
 
 
-class _SimulatedParties:
+class SimulatedPredictor(GridPredictor):
+    """Has the parties of a simulated job in this process, and so can show their own warnings."""
+
     def __init__(
-        self, folder: Path, parties: Mapping[str, object], settings: dict[str, Any]
+        self,
+        folder: str | Path,
+        parties: Mapping[str, object],
+        settings: Mapping[str, Any],
+        one_call: bool = False,
     ) -> None:
-        defaults = {"matching": "plain", "continue_without": False, "model": model_name(folder)}
-        for_all = as_party_keys(settings.pop("party", {}))
-        options = PredictionSettings.parse(defaults | settings, "predict()")
+        folder = Path(folder).expanduser()
+        keys = {"matching": "plain", "continue_without": False, "model": model_name(folder)}
+        keys |= settings
+        for_all = as_party_keys(keys.pop("party", {}))
+        options = PredictorSettings.parse(keys, "predict()")
         model = load_model(folder / "server", options)
         if not parties:
             raise InputError("There is no party to predict from. Give at least one.")
         common = {k: getattr(options, k) for k in INHERITED if k in options.model_fields_set}
-        self._nodes = [
+        nodes = self._nodes = [
             _stored_party(folder, model, name, common, for_all | as_party_keys(party))
             for name, party in parties.items()
         ]
-        self._predictor = GridPredictor(local_grid(self._nodes), model, options, parties)
+        app = add_handlers(ClientApp(), lambda c: nodes[int(c.node_config["partition-id"])])
+        grid = ThreadedGrid(app, len(nodes)) if options.deadline else local_grid(nodes)
+        super().__init__(grid, folder / "server", model, options, parties, one_call)
+        self._is_first_call = True
 
-    def predict(self, rows: object) -> pd.DataFrame:
-        model, nodes = self._predictor.model, self._nodes
-        dataset = model.settings.dataset
-        table = _every_id(nodes, dataset) if rows is None else self._predictor.read(rows)
-        if OWN_FEATURES in model.manifest.parties and not table.has_features:
+    def read(self, rows: object) -> Table:
+        """Return the rows to score: by default, every id that any party has."""
+        dataset = self.model.settings.dataset
+        return _every_id(self._nodes, dataset) if rows is None else super().read(rows)
+
+    def predict(self, rows: object, **choices: Any) -> pd.DataFrame:
+        """Return one prediction per row, and log the warnings of all sides."""
+        table, is_first, self._is_first_call = self.read(rows), self._is_first_call, False
+        if is_first and OWN_FEATURES in self.model.manifest.parties and not table.has_features:
             logger.warning("The label holder's own features are missing. Give them with --rows.")
-        for node in nodes:
-            _warn_of_near_misses(table, node, dataset)
-        with own_logs({node.name: node.store for node in nodes}) as notes:
-            frame = self._predictor.score(table)
+        # It takes time for all of a party's rows, and not only for those that are scored.
+        for node in self._nodes if is_first and not self.options.deadline else ():
+            _warn_of_near_misses(table, node, self.model.settings.dataset)
+        with self._own_logs():
+            return self.score(table, **choices).logged()
+
+    def prefetch(self, rows: object) -> None:
+        """Cache the parties' answers for these ids."""
+        with self._own_logs():
+            super().prefetch(rows)
+
+    def prepare(self) -> dict[str, str]:
+        """Have every party read its file and load its model."""
+        with own_logs({node.name: node.store for node in self._nodes}):
+            return super().prepare()
+
+    @contextmanager
+    def _own_logs(self) -> Iterator[None]:
+        with own_logs({node.name: node.store for node in self._nodes}) as notes:
+            yield
         for note in notes:
             logger.warning("%s", note)
-        return frame
 
 
 def model_name(folder: Path) -> str:
@@ -109,16 +153,6 @@ def model_name(folder: Path) -> str:
     for manifest in sorted(folder.glob("server/models/*/manifest.json")):
         return manifest.parent.name
     raise InputError(f"{folder} holds no trained model. Give the folder that train wrote.")
-
-
-class _SharedStore(Store):
-    """Keeps its match in memory, because a prediction that ends deletes all that are on disk."""
-
-    def save_match(self, token: str, fields: dict[str, Any], rows: Tensor) -> None:
-        self._match = fields, rows
-
-    def load_match(self, token: str) -> tuple[dict[str, Any], Tensor]:
-        return self._match
 
 
 def _stored_party(
@@ -135,7 +169,7 @@ def _stored_party(
             f"The model in {folder} has no party {name!r:.80}. "
             f"{suggest(name, list(manifest.weights))} Name a file's party as in --party NAME=FILE."
         )
-    store = _SharedStore(party_store(folder, name).folder)
+    store = party_store(folder, name)
     if not store.model_folder(manifest.model).is_dir():
         raise InputError(
             f"{store.folder} does not hold the party '{name}' of this model. Restore it from the "

@@ -9,6 +9,7 @@ from flwr.app import Array
 from torch import Tensor
 
 Encoding = Literal["int8", "float16", "lossless"]
+Precision = Literal["float32", "float64"]
 
 _RAW, _SCALED = "flwr_vfl.raw", "flwr_vfl.scaled"
 _DTYPES = {
@@ -63,6 +64,24 @@ def decode(array: Array) -> Tensor:
     scales = _scales(np.frombuffer(array.data, "<u2", count=shape[0]).astype(np.uint32))
     with np.errstate(invalid="ignore", over="ignore"):
         return torch.from_numpy(values * (scales / 127 if array.dtype == "int8" else scales))
+
+
+def pack_rows(embeddings: Tensor, extra: Tensor | None = None) -> tuple[Precision, Tensor]:
+    """Return each row as bytes: its embedding unrounded, then its `extra` bytes ``[rows, n]``."""
+    precision: Precision = "float64" if embeddings.dtype == torch.float64 else "float32"
+    values = embeddings.detach().to("cpu", getattr(torch, precision)).numpy()
+    rows = torch.from_numpy(np.ascontiguousarray(values, _DTYPES[_RAW][precision]).view(np.uint8))
+    return precision, rows if extra is None else torch.cat([rows, extra], 1)
+
+
+def unpack_rows(
+    rows: np.ndarray, width: int, precision: Precision
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the embeddings and extra bytes that `pack_rows` joined, or raise `ValueError`."""
+    layout = np.dtype(_DTYPES[_RAW][precision])
+    if rows.shape[1] < (size := width * layout.itemsize):
+        raise ValueError("a row is shorter than its embedding")
+    return np.ascontiguousarray(rows[:, :size]).view(layout), rows[:, size:]
 
 
 def _scales(halves: np.ndarray) -> np.ndarray:

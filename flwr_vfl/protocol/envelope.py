@@ -17,11 +17,14 @@ START = "train.vfl_start"
 STEP = "train.vfl_step"
 FINISH = "evaluate.vfl_finish"
 PREDICT = "evaluate.vfl_predict"
+LOOKUP = "evaluate.vfl_lookup"
 POLL = "query.vfl_poll"
 
 # A party that offers this answers every message within `POLL_SECONDS`, if only with "pending".
 POLLING = "polling"
 POLL_SECONDS = 45.0
+# A party that offers this answers `LOOKUP`.
+LOOKUPS = "lookups"
 
 _ENVELOPE, _ARRAYS, _FEATURES = "vfl", "vfl.arrays", "vfl.features"
 _MAX_HEADER_CHARACTERS = 4096
@@ -46,7 +49,7 @@ def seal(fields: Mapping[str, object], arrays: dict[str, Array]) -> RecordDict:
 
 def offer(content: RecordDict, features: Collection[str]) -> RecordDict:
     """Mark `content` with what its sender can do beyond protocol 1, which ignores the mark."""
-    content[_FEATURES] = ConfigRecord(dict.fromkeys(features, True))
+    content[_FEATURES] = ConfigRecord(dict.fromkeys([*features_of(content), *features], True))
     return content
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from flwr_vfl.protocol.messages import Match, Matches, Matching
+from flwr_vfl.protocol.messages import Lookup, Match, Matches, Matching
 from flwr_vfl.storage import pack_json
 
 
@@ -20,19 +20,27 @@ def query_fields(ids: Sequence[str], matching: Matching, key: bytes) -> dict[str
     return {"blinded": torch.from_numpy(psi.blind(ids, key))}
 
 
-def query_bytes(request: Match) -> bytes:
+def query_bytes(request: Match | Lookup) -> bytes:
     """Return the ids of `request` as they travelled."""
     query = request.ids if request.blinded is None else request.blinded
     return b"" if query is None else query.numpy().tobytes()
 
 
-def query_size(request: Match) -> int:
+def query_size(request: Match | Lookup) -> int:
     """Return how many ids `request` asks about, without building them."""
     if request.blinded is not None:
         return len(request.blinded)
     # Each id has two quotes, and those inside it are escaped.
     text = query_bytes(request)
     return (text.count(b'"') - text.replace(b"\\\\", b"").count(b'\\"')) // 2
+
+
+def plain_ids(request: Match | Lookup) -> list[str]:
+    """Return the ids of a request that has them in the clear, or raise `ValueError`."""
+    asked = json.loads(query_bytes(request).decode())
+    if not isinstance(asked, list) or not all(isinstance(id_, str) for id_ in asked):
+        raise ValueError("the ids are not a list of text")
+    return asked
 
 
 def answer_query(request: Match, ids: Sequence[str], key: bytes) -> tuple[Matches, np.ndarray]:
@@ -43,11 +51,8 @@ def answer_query(request: Match, ids: Sequence[str], key: bytes) -> tuple[Matche
         reblinded, offered, order = psi.answer(request.blinded.numpy(), ids, key)
         points = {"reblinded": torch.from_numpy(reblinded), "offered": torch.from_numpy(offered)}
         return Matches(rows=len(ids), **points), order
-    asked = json.loads(query_bytes(request).decode())
-    if not isinstance(asked, list) or not all(isinstance(id_, str) for id_ in asked):
-        raise ValueError("the ids are not a list of text")
     row_of = {id_: row for row, id_ in enumerate(ids)}
-    rows = np.array([row_of.get(id_, -1) for id_ in asked], dtype=np.int64)
+    rows = np.array([row_of.get(id_, -1) for id_ in plain_ids(request)], dtype=np.int64)
     return Matches(rows=len(ids), held=torch.from_numpy(rows >= 0)), rows[rows >= 0]
 
 

@@ -1,7 +1,8 @@
 """The requests a label holder may make of a party, and their replies.
 
 A training is ``Hello``, ``Match``, ``Start``, any number of ``Step``, then ``Finish``. A
-prediction is ``Hello``, ``Match``, ``Predict``. No request names a path, code or a party's setting.
+prediction is one ``Lookup``, or with a party that does not offer it, ``Match`` and ``Predict``. No
+request names a path, code or a party's setting.
 """
 
 from typing import Annotated, ClassVar, Literal
@@ -11,7 +12,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from torch import Tensor
 
 from flwr_vfl.protocol import envelope
-from flwr_vfl.protocol.encoding import Encoding
+from flwr_vfl.protocol.encoding import Encoding, Precision
 
 MAX_WIDTH = 65_536
 # Names become folders, and are joined by "|" in the predictions file.
@@ -76,6 +77,33 @@ class Embeddings(Payload):
     embeddings: Tensor
     validation: Tensor | None = None
     weights: Digest | None = None
+
+
+class RowFormat(Payload):
+    """Whose rows these are, and how to read them: `width` floats, and then any further bytes."""
+
+    weights: Digest
+    width: Annotated[int, Field(ge=1, le=MAX_WIDTH)]
+    precision: Precision
+
+
+class LookupReply(RowFormat):
+    """For ids in the clear, which are `held` and their `rows`. For blinded ids, the rest.
+
+    Attributes
+    ----------
+    table : str
+        The name of the party's current sealed table, which is its public key.
+    evaluated : Tensor
+        The blinded ids under that table's key, with proofs.
+    rows : Tensor
+        That whole table, unless the request named it.
+    """
+
+    held: Annotated[Tensor, _of(1, torch.bool)] | None = None
+    rows: Points | None = None
+    table: Digest | None = None
+    evaluated: Annotated[Tensor, _of(1, torch.uint8)] | None = None
 
 
 class Request(Payload):
@@ -185,4 +213,26 @@ class Predict(ModelRequest):
     proof: Digest
 
 
-REQUESTS: tuple[type[Request], ...] = (Hello, Match, Start, Step, Finish, Predict)
+class Lookup(ModelRequest):
+    """Get a finished model's rows for ids, given as JSON text (`ids`) or blinded.
+
+    Attributes
+    ----------
+    table : str, optional
+        The sealed table that the label holder already has.
+    repeated : int
+        How many more ids it scores with keys to that table that it got before.
+    """
+
+    message_type = envelope.LOOKUP
+    reply = LookupReply
+
+    token: Digest
+    dataset: Name
+    ids: Annotated[Tensor, _of(1, torch.uint8)] | None = None
+    blinded: Points | None = None
+    table: Digest | None = None
+    repeated: Count = 0
+
+
+REQUESTS: tuple[type[Request], ...] = (Hello, Match, Start, Step, Finish, Predict, Lookup)

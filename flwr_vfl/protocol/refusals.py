@@ -25,6 +25,7 @@ class Refusal(IntEnum):
     NEEDS_PRIVATE_MATCHING = 114
     TOO_LARGE = 115
     PENDING = 116
+    TABLE_TOO_LARGE = 117
 
     @property
     def sentence(self) -> str:
@@ -54,11 +55,14 @@ _SENTENCES = {
     Refusal.LATE: "it has already seen a later request. Stop any other run of this model.",
     Refusal.LOST_STATE: "it no longer has the state this step builds on. Resume the training.",
     Refusal.NOT_ALLOWED: "its settings do not allow this kind of run (see its 'allow').",
-    Refusal.TOO_MANY_IDS: "the run asks about more ids than it allows (see its 'max_ids').",
+    Refusal.TOO_MANY_IDS: (
+        "the run asks about more ids than it allows (see its 'max_ids' and 'max_ids_per_day')."
+    ),
     Refusal.RELEASE_LIMIT: "it has released all the versions it allows (see its 'max_versions').",
     Refusal.NEEDS_PRIVATE_MATCHING: "it only matches ids privately. Set matching to 'private'.",
     Refusal.TOO_LARGE: "the request is larger than it accepts (see its 'max_request_mb').",
     Refusal.PENDING: "it is still at work on the request.",
+    Refusal.TABLE_TOO_LARGE: "its sealed table would be too large (see its 'max_table_mb').",
 }
 
 

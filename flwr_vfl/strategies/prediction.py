@@ -1,36 +1,72 @@
 """Score new rows with a stored model, over any Flower grid."""
 
-import secrets
-import threading
+import contextlib
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import torch
 from flwr.serverapp import Grid
-from torch import Tensor
+from pydantic import Field, PositiveFloat
 
-from flwr_vfl import storage
-from flwr_vfl.data.features.preprocessing import Preprocessor
 from flwr_vfl.data.sources.reading import read_table
 from flwr_vfl.data.table import Table
 from flwr_vfl.errors import InputError, PartyError, explain_memory
 from flwr_vfl.log import logger
-from flwr_vfl.models.passes import forward_frozen
-from flwr_vfl.protocol.matching import prove_ids
-from flwr_vfl.protocol.messages import Match, Predict
-from flwr_vfl.protocol.refusals import Refusal
 from flwr_vfl.settings import suggest
-from flwr_vfl.strategies.columns import prediction_frame
-from flwr_vfl.strategies.model import ServerModel, model_folder, tensor_like
-from flwr_vfl.strategies.own_features import build_own_bottom
-from flwr_vfl.strategies.settings import OWN_FEATURES, PredictionSettings
-from flwr_vfl.strategies.validator import EmbeddingValidator
-from flwr_vfl.transport.federation import Federation
-from flwr_vfl.transport.requests import match_ids, read_embeddings
+from flwr_vfl.strategies.model import ServerModel, model_folder
+from flwr_vfl.strategies.scoring import Scorer
+from flwr_vfl.strategies.settings import PredictionSettings, StrategySettings
+from flwr_vfl.transport.dispatch import Dispatcher
+from flwr_vfl.transport.federation import AbsentError, Federation
+from flwr_vfl.transport.lookups import LookupPlan, Lookups
+from flwr_vfl.transport.rows import MAX_CACHED_IDS, Ids, PartyRows
 from flwr_vfl.transport.settings import CONNECTION
+
+# Under a deadline, a party that is silent for this long is looked for again. A stock SuperNode
+# can take half of it to answer a greeting.
+_SILENT_SECONDS = 30.0
+# Other calls wait while a part of a prefetch is decrypted.
+_PREFETCH_IDS = 2000
+_PER_CALL = {"certify", "explain", "deadline"}
+
+
+class PredictorSettings(PredictionSettings):
+    """A prediction's keys, with those of live scoring. ``docs/settings.md`` describes each."""
+
+    hidden_ids_only: bool = False
+    deadline: PositiveFloat | None = None
+    cache_seconds: float = Field(default=0, ge=0)
+
+
+@dataclass
+class Scores:
+    """One call's predictions, and what else its caller may want to know.
+
+    Attributes
+    ----------
+    notes : list of str
+        Warnings, which may quote ids and cells.
+    failures : dict
+        For each party that gave no answer, why. It quotes no row.
+    cached : int
+        How many of the rows needed no party.
+    """
+
+    frame: pd.DataFrame
+    notes: list[str]
+    failures: dict[str, str]
+    cached: int
+
+    def logged(self) -> pd.DataFrame:
+        """Log the warnings, and return the predictions."""
+        for party, why in self.failures.items():
+            logger.warning("Going on without the party '%s': %s", party, why)
+        for note in self.notes:
+            logger.warning("%s", note)
+        return self.frame
 
 
 @explain_memory()
@@ -50,7 +86,7 @@ def predict_on_grid(
     **settings
         The prediction keys in ``docs/settings.md``, such as ``model``, ``dataset``, ``certify``.
     """
-    return GridPredictor.load(grid, store, settings).predict(rows)
+    return GridPredictor.load(grid, store, settings, one_call=True).predict(rows)
 
 
 class GridPredictor:
@@ -60,135 +96,183 @@ class GridPredictor:
     ----------
     reachable : iterable of str, optional
         The only parties to ask.
+    one_call : bool
+        Whether this serves a single batch, which goes on with a party that is too large to seal.
     """
 
     def __init__(
         self,
         grid: Grid,
+        store: Path,
         model: ServerModel,
-        options: PredictionSettings,
+        options: PredictorSettings,
         reachable: Iterable[str] | None = None,
+        one_call: bool = False,
     ) -> None:
-        self.model, self.options, self._grid = model, options, grid
-        manifest = model.manifest
+        self.model, self.options, self._scorer = model, options, Scorer(model)
+        manifest, settings = model.manifest, model.settings
         for name in set(options.without) - set(manifest.weights):
             raise InputError(
                 f"'without' names no party {name!r:.80}. {suggest(name, [*manifest.weights])}"
             )
+        if options.hidden_ids_only and options.matching == "plain":
+            raise InputError("'hidden_ids_only' needs matching = 'private'. Set that too.")
         wanted = set(reachable or manifest.weights) - set(options.without)
-        self._asked = [party for party in manifest.parties if party in wanted]
-        self._lock = threading.Lock()
+        self.parties = [party for party in manifest.parties if party in wanted]
+        plan = LookupPlan(
+            store=store,
+            model=manifest.model,
+            manifest=manifest.digest,
+            widths=dict(zip(manifest.parties, manifest.widths, strict=True)),
+            weights=manifest.weights,
+            dataset=settings.dataset,
+            matching=settings.matching,
+            precision=settings.precision,
+            cache_seconds=options.cache_seconds,
+            hidden_ids_only=options.hidden_ids_only,
+            reveal_past_limit=one_call,
+        )
+        timeout = options.timeout
+        if options.deadline and "timeout" not in options.model_fields_set:
+            timeout = max(options.deadline, _SILENT_SECONDS)
+        # Each call decides for itself whom it can do without, so nobody is given up for good.
+        connection = settings.model_copy(update={"continue_without": False})
+        self._lookups = Lookups(plan)
+        federation = Federation(grid, self.parties, connection, timeout)
+        self._dispatcher = Dispatcher(federation, self._lookups.converse)
 
     @classmethod
-    def load(cls, grid: Grid, store: str | Path, settings: Mapping[str, Any]) -> Self:
+    def load(
+        cls, grid: Grid, store: str | Path, settings: Mapping[str, Any], one_call: bool = False
+    ) -> Self:
         """Return a predictor for the model in the label holder's `store` that `settings` name."""
-        options = PredictionSettings.parse(settings, "the prediction settings")
-        return cls(grid, load_model(Path(store).expanduser(), options), options)
+        options = PredictorSettings.parse(settings, "the prediction settings")
+        store = Path(store).expanduser()
+        return cls(grid, store, load_model(store, options), options, one_call=one_call)
 
     def read(self, rows: object) -> Table:
-        """Return the rows to score, which may be a list of ids."""
+        """Return the rows to score. A list has ids, or a dict of cells for each row."""
         settings = self.model.settings
-        if isinstance(rows, list):
-            rows = pd.DataFrame(rows, columns=list(settings.id_columns), dtype=object)
+        if rows is None:
+            raise InputError("There are no rows to score. Give a table, or a list of ids.")
+        if isinstance(rows, list | pd.Series | pd.Index):
+            rows = _frame_of(list(rows), settings.id_columns)
         return read_table(rows, settings, name="the rows to score")
 
-    def predict(self, rows: object) -> pd.DataFrame:
-        """Return one prediction per row."""
+    def predict(self, rows: object, **choices: Any) -> pd.DataFrame:
+        """Return one prediction per row, and log any warnings."""
         table = self.read(rows)
         try:
-            return self.score(table)
+            return self.score(table, **choices).logged()
         except PartyError as error:
             hint = "To predict without that party, list it under 'without'."
             raise PartyError(f"{error} {hint}", error.party, error.code) from None
 
-    def score(self, table: Table) -> pd.DataFrame:
-        """Return the predictions for rows that have been read."""
-        model, options = self.model, self.options
+    def score(self, table: Table, **choices: Any) -> Scores:
+        """Score rows that have been read. `choices` replace settings such as ``certify``."""
+        options = self._chosen(choices)
         # Sorted, so that the order of the label holder's file tells the parties nothing.
         order = np.argsort(table.ids, kind="stable")
         table = table.take(order)
-        with self._lock:
-            federation = Federation(self._grid, self._asked, model.settings, options.timeout)
-            sent, held = _collect(federation, model, table.ids)
-            frame = _frame(model, table, sent, held, options)
-        return frame.iloc[np.argsort(order)].reset_index(drop=True)
+        # Before any party is asked, so that a mistake in these rows costs no exchange.
+        inputs = self._scorer.own_inputs(table)
+        rows = {party: self._lookups.none(party, len(table)) for party in self.parties}
+        lacking = {p: self._lookups.caches[p].fill(table.ids, rows[p]) for p in self.parties}
+        wanted = {party: table.ids[which] for party, which in lacking.items() if which.any()}
+        answers, failures = self._ask(wanted, options.deadline)
+        for party, answer in answers.items():
+            rows[party].put(lacking[party], answer)
+        notes = [
+            f"The party '{party}' holds none of the ids to score."
+            for party in answers
+            if not rows[party].held.any()
+        ]
+        frame = self._scorer.score(table, inputs, rows, options, notes)
+        cached = len(table) - int(np.any([*lacking.values()], axis=0).sum())
+        frame = frame.iloc[np.argsort(order)].reset_index(drop=True) if len(order) > 1 else frame
+        return Scores(frame, [*notes, *table.notes], failures, cached)
+
+    def prefetch(self, rows: object) -> None:
+        """Ask the parties about these ids now, however long it takes, and cache their answers."""
+        ids = np.sort(self.read(rows).ids)
+        if not self.options.cache_seconds:
+            raise InputError(
+                "Nothing is cached, so nothing can be prefetched. Set 'cache_seconds'."
+            )
+        if len(ids) > MAX_CACHED_IDS:
+            raise InputError(f"The cache holds {MAX_CACHED_IDS:,} ids. Prefetch no more than that.")
+        parties = self.parties
+        for part in np.array_split(ids, max(1, len(ids) // _PREFETCH_IDS)):
+            answers, failures = self._ask(dict.fromkeys(parties, part), None)
+            parties = [party for party in parties if party in answers]
+            for party, why in failures.items():
+                logger.warning("Nothing more is prefetched from the party '%s': %s", party, why)
+
+    def prepare(self) -> dict[str, str]:
+        """Find the parties and get their tables. Return why, for each that gave no answer."""
+        return self._ask(dict.fromkeys(self.parties, np.array([], dtype=object)), None)[1]
+
+    def _chosen(self, choices: Mapping[str, Any]) -> PredictorSettings:
+        if not choices:
+            return self.options
+        for key in choices.keys() - _PER_CALL:
+            raise InputError(f"'{key:.80}' cannot differ between calls. Give it to the Predictor.")
+        parsed = PredictorSettings.parse(choices, "predict()")
+        options = self.options.model_copy(update={key: getattr(parsed, key) for key in choices})
+        _check_columns(self.model, options)
+        return options
+
+    def _ask(
+        self, wanted: Mapping[str, Ids], deadline: float | None
+    ) -> tuple[dict[str, PartyRows], dict[str, str]]:
+        """Return the parties' answers, and for each of the others why it gave none.
+
+        Under a deadline, no party can make the call fail. Without one, a refusal does.
+        """
+        answers: dict[str, PartyRows] = {}
+        failures: dict[str, str] = {}
+        with contextlib.closing(self._dispatcher.ask(wanted, deadline)) as outcomes:
+            for party, outcome in outcomes:
+                if isinstance(outcome, PartyRows):
+                    answers[party] = outcome
+                    continue
+                is_absent = isinstance(outcome, AbsentError)
+                failures[party] = outcome.why if isinstance(outcome, AbsentError) else str(outcome)
+                others_remain = len(failures) < len(self.parties)
+                if not deadline and not (
+                    is_absent and others_remain and self.options.continue_without
+                ):
+                    raise outcome
+        for party in wanted.keys() - answers.keys() - failures.keys():
+            failures[party] = f"it did not answer within the deadline of {deadline:g} s."
+        return answers, failures
 
 
 def load_model(store: Path, options: PredictionSettings) -> ServerModel:
     """Return the stored model with the settings that a prediction may change."""
-    changed = (options.model_fields_set | CONNECTION) - {"certify", "timeout", "without"}
+    changed = (options.model_fields_set | CONNECTION) & StrategySettings.model_fields.keys()
     overrides = {name: getattr(options, name) for name in changed}
     model = ServerModel.load(model_folder(store, options.model), overrides)
+    _check_columns(model, options)
+    return model
+
+
+def _check_columns(model: ServerModel, options: PredictionSettings) -> None:
+    """Refuse to add columns that this model cannot give."""
     if options.certify and (model.task.is_regression or model.settings.defense != "rvfr"):
         raise InputError(
             "Certificates need a classification model trained with the defence 'rvfr'. Predict "
             "without certify, or train again."
         )
-    return model
 
 
-def _frame(
-    model: ServerModel,
-    table: Table,
-    sent: dict[str, Tensor | None],
-    held: Tensor,
-    options: PredictionSettings,
-) -> pd.DataFrame:
-    """Return the predictions for `table`, given what the parties sent for the rows they hold."""
-    manifest = model.manifest
-    if manifest.preprocessing is not None and table.has_features:
-        sent[OWN_FEATURES] = _embed_own(model, table, manifest.preprocessing)
-        held[:, -1] = True
-    screen = EmbeddingValidator(
-        dict(zip(manifest.parties, manifest.widths, strict=True)), tensor_like(model.settings)
-    )
-    blocks, mask = screen.place(sent, manifest.parties, held)
-    for party, count in (+screen.invalid).items():
-        logger.warning("'%s' sent %d unusable embeddings, which count as missing.", party, count)
-    for note in table.notes:
-        logger.warning("%s", note)
-    outcome = model.predict(blocks, mask, certify=options.certify)
-    outcome.suspects |= held.to(mask.device) & ~mask
-    return prediction_frame(model, table.written_ids, outcome, mask)
-
-
-def _collect(
-    federation: Federation, model: ServerModel, ids: np.ndarray
-) -> tuple[dict[str, Tensor | None], Tensor]:
-    manifest, settings, token = model.manifest, model.settings, secrets.token_hex(16)
-    federation.gather()
-    match = Match(token=token, purpose="predict", dataset=settings.dataset)
-    found = match_ids(federation, ids.tolist(), match, settings.matching, secrets.token_bytes(32))
-    held = torch.zeros(len(ids), len(manifest.parties), dtype=torch.bool)
-    requests = {}
-    for party, (handles, _) in found.items():
-        rows = held[:, manifest.parties.index(party)] = handles >= 0
-        if not rows.any():
-            logger.warning("The party '%s' holds none of the ids to score.", party)
-            continue
-        requests[party] = Predict(
-            party=party,
-            model=manifest.model,
-            manifest=manifest.digest,
-            token=token,
-            handles=handles[rows],
-            proof=prove_ids(token, ids[rows.numpy()].tolist()),
+def _frame_of(rows: list[Any], id_columns: tuple[str, ...]) -> pd.DataFrame:
+    if rows and all(isinstance(row, Mapping) for row in rows):
+        return pd.DataFrame(rows, dtype=object)
+    cells = [row if isinstance(row, tuple | list) else [row] for row in rows]
+    if any(len(row) != len(id_columns) for row in cells):
+        raise InputError(
+            f"An id has {len(id_columns)} part(s) here: {', '.join(id_columns)}. Give that many "
+            "for each row, or give a DataFrame."
         )
-    replies = read_embeddings(federation.exchange(requests))
-    for party in federation.absent:
-        held[:, manifest.parties.index(party)] = False
-    for party, reply in replies.items():
-        if reply.weights != manifest.weights[party]:
-            refusal = Refusal.OTHER_MODEL
-            raise PartyError(
-                f"The party '{party}' differs: {refusal.sentence}", party, refusal.name
-            )
-    return {party: reply.embeddings for party, reply in replies.items()}, held
-
-
-def _embed_own(model: ServerModel, table: Table, preprocessing: dict[str, Any]) -> Tensor:
-    like = tensor_like(model.settings)
-    inputs = torch.from_numpy(Preprocessor.from_state(preprocessing).transform(table)).to(like)
-    bottom = build_own_bottom(inputs.shape[1:], like)
-    bottom.load_state_dict(storage.unnest("own", model.tensors))
-    return forward_frozen(bottom, inputs)
+    return pd.DataFrame(cells, columns=list(id_columns), dtype=object)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from flwr.app import Message, RecordDict
@@ -24,6 +24,8 @@ UNREACHABLE = "unreachable"
 
 _MAX_REFUSALS = 4
 _LONGEST_PAUSE_SECONDS = 1.0
+_PAUSE_SLICE_SECONDS = 0.01
+_MOST_SUPERSEDED = 64
 _GRACE_SECONDS = 10.0
 _USUAL_GREETING_SECONDS = 30.0
 _UNCLAIMED = (
@@ -38,6 +40,23 @@ _FAILURES = {
 # not merely slow if it offers polling.
 _SILENCE_SECONDS, _SLOWEST_LINK = POLL_SECONDS + 75, 200_000
 _REFUSALS = {int(refusal): refusal for refusal in Refusal}
+
+
+class AbsentError(PartyError):
+    """A party was given up, for the reason `why`."""
+
+    def __init__(self, party: str, why: str, code: str = UNREACHABLE) -> None:
+        super().__init__(f"Cannot go on without the party '{party}': {why}", party, code)
+        self.why = why
+
+
+@dataclass
+class _Search:
+    """The search for one party's node."""
+
+    began: float
+    found: float = math.inf
+    has_called: bool = False
 
 
 @dataclass
@@ -78,6 +97,8 @@ class Federation:
     ----------
     absent : dict
         For each party that was given up, why.
+    waiting : dict
+        For each party, what `search` or `send` began and `step` has yet to end.
     """
 
     def __init__(
@@ -90,10 +111,11 @@ class Federation:
         )
         self._poller = ReplyPoller(grid)
         # The SuperLink keeps a reply until it is pulled, also one that is no longer needed.
-        self._superseded: set[str] = set()
+        self._superseded: dict[str, int] = {}
+        self.waiting: dict[str, _Search | _Delivery] = {}
         self.absent: dict[str, str] = {}
         self.exchanges = self.bytes = 0
-        self._looked_at = time.monotonic()
+        self._looked_at = self._busy_since = time.monotonic()
 
     @property
     def present(self) -> list[str]:
@@ -155,9 +177,72 @@ class Federation:
             for party, reply in self._poll(waiting, began):
                 if party in waiting and self._accept(party, waiting[party], reply):
                     replies.append(reply)
-                    self._superseded.update(waiting.pop(party).nodes)
+                    self._supersede(waiting.pop(party))
             waiting = {party: d for party, d in waiting.items() if party not in self.absent}
         return replies
+
+    def features(self, party: str) -> set[str] | None:
+        """Return what the party's node offers, or None if it has none."""
+        node = self._directory.nodes.get(party)
+        return None if node is None else self._directory.features[node]
+
+    def search(self, party: str) -> None:
+        """Begin to look for the party's node."""
+        self._busy_since = time.monotonic()
+        self.waiting[party] = _Search(self._busy_since)
+
+    def send(self, party: str, request: Request) -> None:
+        """Begin to deliver a request to a party that has been found."""
+        self._busy_since = time.monotonic()
+        self.waiting[party] = _Delivery(self.address({party: request}, "lossless")[0])
+
+    def step(
+        self, interrupted: Callable[[], bool]
+    ) -> list[tuple[str, Message | PartyError | None]]:
+        """Take each party's search or delivery on by one poll, and return those that ended.
+
+        A search ends with None, and a delivery with its reply. One party's failure is its outcome,
+        and stops no other. The pause after an empty poll ends early once `interrupted` is true.
+        """
+        ended: dict[str, Message | PartyError | None] = {}
+        for party, task in self.waiting.items():
+            try:
+                if isinstance(task, _Delivery):
+                    self._advance(party, task)
+                elif self._is_found(party, task):
+                    ended[party] = None
+            except PartyError as error:
+                ended[party] = error
+        waiting = {p: t for p, t in self.waiting.items() if isinstance(t, _Delivery)}
+        if self.waiting and not ended:
+            for party, reply in self._poll(waiting, self._busy_since, interrupted, ended):
+                try:
+                    if party not in ended and self._accept(party, waiting[party], reply):
+                        ended[party] = reply
+                except PartyError as error:
+                    ended[party] = error
+        outcomes = [(party, outcome) for party, outcome in ended.items() if party in self.waiting]
+        for party, _ in outcomes:
+            if isinstance(task := self.waiting.pop(party), _Delivery):
+                self._supersede(task)
+        return outcomes
+
+    def _is_found(self, party: str, search: _Search) -> bool:
+        directory, now = self._directory, time.monotonic()
+        if party in directory.nodes and party not in directory.rivals:
+            # As in `gather`, a second node with this name gets some time to say so.
+            search.found = min(search.found, now)
+            grace = min(_GRACE_SECONDS, self._timeout)
+            return not directory.unanswered or now - search.found >= grace
+        is_late = now - search.began > self._patience and not self._greeting_due(search.began)
+        if is_late and search.has_called and party not in directory.nodes:
+            raise AbsentError(party, _UNCLAIMED.format(self._patience))
+        directory.call()
+        search.has_called = True
+        return False
+
+    def _supersede(self, delivery: _Delivery) -> None:
+        self._superseded = dict([*(self._superseded | delivery.nodes).items()][-_MOST_SUPERSEDED:])
 
     def _advance(self, party: str, delivery: _Delivery) -> None:
         now = time.monotonic()
@@ -206,20 +291,37 @@ class Federation:
             content = offer(content, [POLLING])
         return address(content, message_type, node, self._timeout + self._patience)
 
-    def _poll(self, waiting: Mapping[str, _Delivery], began: float) -> list[tuple[str, Message]]:
+    def _poll(
+        self,
+        waiting: Mapping[str, _Delivery],
+        began: float,
+        interrupted: Callable[[], bool] | None = None,
+        failures: dict[str, Message | PartyError | None] | None = None,
+    ) -> list[tuple[str, Message]]:
+        """Return the replies that came. A greeting's error is raised, or else put in `failures`."""
         parties = {id_: party for party, delivery in waiting.items() for id_ in delivery.nodes}
         ids = [*parties, *self._directory.unanswered, *self._superseded]
         replies, pulled = [], self._poller.pull(ids) if ids else []
         for reply in pulled:
             id_ = reply.metadata.reply_to_message_id
-            self._superseded.discard(id_)
+            self._superseded.pop(id_, None)
             if id_ in self._directory.unanswered:
-                self._directory.hear(reply)
+                try:
+                    self._directory.hear(reply)
+                except PartyError as error:
+                    if failures is None:
+                        raise
+                    failures[error.party] = error
             elif id_ in parties:
                 replies.append((parties.pop(id_), reply))
         if not pulled:
             self._notice_restarts(waiting)
-            time.sleep(min(_LONGEST_PAUSE_SECONDS, 0.001 + (time.monotonic() - began) / 20))
+            pause = min(_LONGEST_PAUSE_SECONDS, 0.001 + (time.monotonic() - began) / 20)
+            slices = math.ceil(pause / _PAUSE_SLICE_SECONDS) if interrupted else 1
+            for _ in range(slices):
+                if interrupted and interrupted():
+                    break
+                time.sleep(pause / slices)
         return replies
 
     def _notice_restarts(self, waiting: Mapping[str, _Delivery]) -> None:
@@ -284,6 +386,6 @@ class Federation:
 
     def _give_up(self, party: str, why: str, code: str = UNREACHABLE) -> None:
         if not self._tolerant or self.present == [party]:
-            raise PartyError(f"Cannot go on without the party '{party}': {why}", party, code)
+            raise AbsentError(party, why, code)
         logger.warning("Going on without the party '%s': %s", party, why)
         self.absent[party] = why

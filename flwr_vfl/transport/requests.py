@@ -25,13 +25,18 @@ def match_ids(
             reply = unpack(Matches, message.content)
             found[party] = read_handles(reply, len(ids), matching, key), reply.rows
         except ValueError as error:
-            raise PartyError(
-                f"The party '{party}' sent an invalid answer to the id matching. Run the same "
-                "flwr_vfl on both sides.",
-                party,
-                "MALFORMED",
-            ) from error
+            raise invalid_answer(party) from error
     return found
+
+
+def invalid_answer(party: str) -> PartyError:
+    """Return the error for a party whose answer to a query of ids makes no sense."""
+    return PartyError(
+        f"The party '{party}' sent an invalid answer to the id matching. Run the same flwr_vfl on "
+        "both sides.",
+        party,
+        "MALFORMED",
+    )
 
 
 def read_embeddings(replies: Mapping[str, Message]) -> dict[str, Embeddings]:

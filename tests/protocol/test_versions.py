@@ -37,10 +37,16 @@ FIELDS = {
     "train.vfl_step": (f"{TRAINING} version gradient keep ends_epoch rate batch", EMBEDDINGS),
     "evaluate.vfl_finish": (f"{TRAINING} version", EMBEDDINGS),
     "evaluate.vfl_predict": ("party model manifest token handles proof", EMBEDDINGS),
+    # Only for a party that offers it.
+    "evaluate.vfl_lookup": (
+        "party model manifest token dataset ids blinded table repeated",
+        "weights width precision held rows table evaluated",
+    ),
 }
 REFUSALS = """
 FAILED MALFORMED PROTOCOL BAD_DATA UNKNOWN_DATASET DATA_CHANGED UNKNOWN_MODEL OTHER_MODEL FINISHED
 LATE LOST_STATE NOT_ALLOWED TOO_MANY_IDS RELEASE_LIMIT NEEDS_PRIVATE_MATCHING TOO_LARGE PENDING
+TABLE_TOO_LARGE
 """
 # For each file: its kind, its fields, and its tensors' names up to the first slash.
 LAYOUT = {

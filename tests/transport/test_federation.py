@@ -6,7 +6,7 @@ import threading
 import pytest
 from flwr.app import Error, Message
 
-from flwr_vfl import VflError, predict_on_grid
+from flwr_vfl import Predictor, VflError, predict_on_grid
 from flwr_vfl.clients.polling import PollingApp
 from flwr_vfl.errors import PartyError
 from flwr_vfl.jobs.job import strategy_of
@@ -101,7 +101,7 @@ def test_the_last_party_is_never_given_up(network):
 
 def test_a_party_lost_in_a_prediction_is_named_in_every_row(network):
     train(network)
-    before(network, envelope.PREDICT, network.kill)
+    before(network, envelope.LOOKUP, network.kill)
     frame = predict(network)
     assert (set(frame["missing"]), set(frame["suspects"])) == ({"b"}, {""})
     with pytest.raises(PartyError, match="party 'b'"):
@@ -243,3 +243,14 @@ def test_a_label_holder_that_cannot_poll_is_never_told_to(network, monkeypatch):
     monkeypatch.setattr("flwr_vfl.transport.discovery.features_of", lambda content: set())
     train(network)
     assert envelope.POLL not in {message.metadata.message_type for message in network.sent}
+
+
+@pytest.mark.parametrize("same_id", [False, True])
+def test_a_predictor_takes_back_a_party_that_it_went_without(network, same_id):
+    train(network)
+    predictor = Predictor.on_grid(network, store=network.job.out / "server")
+    whole = predictor.predict(["00001"])
+    network.kill(node := network.node_of("b"))
+    assert predictor.predict(["00001"])["missing"].tolist() == ["b"]
+    network.start("b", node if same_id else None)
+    assert predictor.predict(["00001"]).equals(whole)

@@ -1,0 +1,264 @@
+"""The label holder's conversations that get a party's embeddings for some ids."""
+
+import contextlib
+import secrets
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from flwr_vfl.errors import PartyError
+from flwr_vfl.log import logger
+from flwr_vfl.protocol.encoding import unpack_rows
+from flwr_vfl.protocol.envelope import LOOKUPS
+from flwr_vfl.protocol.matching import prove_ids, query_fields, read_handles
+from flwr_vfl.protocol.messages import Lookup, LookupReply, Match, Matches, Matching, Predict
+from flwr_vfl.protocol.refusals import Refusal
+from flwr_vfl.protocol.wire import unpack
+from flwr_vfl.transport.dispatch import Conversation
+from flwr_vfl.transport.requests import invalid_answer, read_embeddings
+from flwr_vfl.transport.rows import Ids, PartyRows, RowCache
+
+if TYPE_CHECKING:
+    from flwr_vfl.protocol.sealing import Bytes, Query
+    from flwr_vfl.transport.tables import TableCopy
+
+# A batch skips the ids whose keys it has from an earlier one. A smaller call never does, so that
+# the party cannot tell a returning applicant from a new one.
+BATCH_IDS = 1000
+
+_ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class LookupPlan:
+    """What the conversations with all parties of one model have in common.
+
+    Attributes
+    ----------
+    store : Path
+        The label holder's.
+    model, manifest : str
+        The model's id and digest, as a `ModelRequest` has them.
+    widths, weights : mapping
+        By party, what its answers must have.
+    hidden_ids_only : bool
+        Whether to refuse a party that cannot hide the ids, instead of matching them with it.
+    reveal_past_limit : bool
+        Whether to match ids with a party whose table is past its size limit.
+    """
+
+    store: Path
+    model: str
+    manifest: str
+    widths: Mapping[str, int]
+    weights: Mapping[str, str | None]
+    dataset: str
+    matching: Matching
+    precision: str
+    cache_seconds: float
+    hidden_ids_only: bool
+    reveal_past_limit: bool
+
+
+class _Asked:
+    """Some ids, and the forms in which they travel, each made once for all parties."""
+
+    def __init__(self, ids: Ids, matching: Matching) -> None:
+        self.ids, self._matching = ids, matching
+        self.token, self.key = secrets.token_hex(16), secrets.token_bytes(32)
+        self._queries: dict[bytes, Query] = {}
+
+    @cached_property
+    def fields(self) -> dict[str, Tensor]:
+        return query_fields(self.ids.tolist(), self._matching, self.key)
+
+    @cached_property
+    def inputs(self) -> "Bytes":
+        from flwr_vfl.protocol.sealing import as_rows, input_of
+
+        return as_rows(bytearray().join(map(input_of, self.ids)), 32)
+
+    def query(self, which: NDArray[np.bool_]) -> "Query":
+        from flwr_vfl.protocol.sealing import Query
+
+        if (name := np.packbits(which).tobytes()) not in self._queries:
+            self._queries[name] = Query([row.tobytes() for row in self.inputs[which]])
+        return self._queries[name]
+
+
+class Lookups:
+    """Begins conversations, by the best means that each party offers, and caches their results."""
+
+    def __init__(self, plan: LookupPlan) -> None:
+        self._plan = plan
+        self.caches = {party: RowCache(plan.cache_seconds) for party in plan.weights}
+        self._copies: dict[str, TableCopy] = {}
+        self._latest: tuple[_Asked, set[str]] | None = None
+        self._warned: set[str] = set()
+
+    def none(self, party: str, count: int) -> PartyRows:
+        """Return the party's rows for `count` ids that it does not hold."""
+        return PartyRows.none(count, self._plan.widths[party], self._plan.precision)
+
+    def converse(self, party: str, features: set[str], ids: Ids) -> Conversation:
+        """Get the party's rows for `ids`."""
+        asked = self._asked(party, ids)
+        if LOOKUPS not in features:
+            why = "runs a flwr_vfl that cannot hide ids. Have it upgrade"
+            rows = yield from self._match(party, asked, why)
+        elif self._plan.matching == "plain":
+            rows = yield from self._look_up_plain(party, asked)
+        else:
+            try:
+                rows = yield from self._look_up_hidden(party, asked)
+            except PartyError as error:
+                if error.code != Refusal.TABLE_TOO_LARGE.name or not self._plan.reveal_past_limit:
+                    raise
+                why = "has more rows than it seals. Have it raise its 'max_table_mb'"
+                rows = yield from self._match(party, asked, why)
+        self.caches[party].add(ids, rows)
+        return rows
+
+    def _asked(self, party: str, ids: Ids) -> _Asked:
+        """Share the last query with this party, unless it would then see the same one twice."""
+        asked, parties = self._latest or (None, set())
+        if asked is None or party in parties or not np.array_equal(asked.ids, ids):
+            asked, parties = self._latest = _Asked(ids, self._plan.matching), set()
+        parties.add(party)
+        return asked
+
+    def _about(self, party: str, asked: _Asked) -> dict[str, Any]:
+        plan = self._plan
+        return {
+            "party": party,
+            "model": plan.model,
+            "manifest": plan.manifest,
+            "token": asked.token,
+        }
+
+    def _look_up_plain(self, party: str, asked: _Asked) -> Conversation:
+        ids = asked.fields["ids"]
+        message = yield Lookup(**self._about(party, asked), dataset=self._plan.dataset, ids=ids)
+        with _checking(party):
+            reply = unpack(LookupReply, message.content)
+            if reply.held is None or reply.rows is None or len(reply.held) != len(asked.ids):
+                raise ValueError("the reply does not cover the query")
+            return self._unpacked(party, reply, reply.held.numpy(), reply.rows.numpy())
+
+    def _look_up_hidden(self, party: str, asked: _Asked) -> Conversation:
+        from flwr_vfl.protocol.sealing import SECRET_BYTES
+        from flwr_vfl.transport.tables import TableCopy
+
+        plan, count = self._plan, len(asked.ids)
+        if party not in self._copies:
+            self._copies[party] = TableCopy(plan.store, plan.model, plan.dataset, party)
+        copy, is_batch = self._copies[party], count > BATCH_IDS
+        known, keys = np.zeros(count, bool), np.zeros((count, SECRET_BYTES), np.uint8)
+        if is_batch:
+            known, recalled = copy.recall(asked.inputs)
+            keys[known] = recalled
+        repeated = int(known.sum())
+        for _ in range(_ATTEMPTS):
+            query = asked.query(new := ~known)
+            message = yield Lookup(
+                **self._about(party, asked),
+                dataset=plan.dataset,
+                blinded=torch.from_numpy(query.blinded),
+                table=copy.name,
+                repeated=repeated,
+            )
+            with _checking(party):
+                reply = unpack(LookupReply, message.content)
+                self._check_weights(party, reply.weights)
+                if reply.table is None or reply.evaluated is None:
+                    raise ValueError("the reply names no table")
+                keys[new] = query.finalize(reply.evaluated.numpy(), reply.table)[:, :SECRET_BYTES]
+                is_replaced = reply.table != copy.name
+                if is_replaced:
+                    if reply.rows is None:
+                        raise ValueError("the new table did not come")
+                    copy.replace(reply.table, reply.rows.numpy())
+                    self.caches[party].clear()
+                if is_batch and new.any():
+                    copy.remember(asked.inputs[new], keys[new])
+                # The keys that were skipped belong to the old table, and are asked for next.
+                known, repeated = new if is_replaced else np.ones(count, bool), 0
+                if known.all():
+                    return self._unpacked(party, reply, *copy.open(keys))
+        refusal = Refusal.DATA_CHANGED
+        raise PartyError(f"The party '{party}' refused: {refusal.sentence}", party, refusal.name)
+
+    def _match(self, party: str, asked: _Asked, why: str) -> Conversation:
+        """Match the ids and then ask for their rows, from which the party learns those it holds."""
+        plan, count = self._plan, len(asked.ids)
+        if plan.hidden_ids_only:
+            raise PartyError(
+                f"The party '{party}' {why}, or drop 'hidden_ids_only'.", party, "ids not hidden"
+            )
+        if plan.matching == "private" and party not in self._warned:
+            self._warned.add(party)
+            logger.warning("The party '%s' learns which of its rows are scored: it %s.", party, why)
+        rows = self.none(party, count)
+        if not count:
+            return rows
+        about = {"token": asked.token, "purpose": "predict", "dataset": plan.dataset}
+        message = yield Match.model_validate(about | asked.fields)
+        with _checking(party):
+            matches = unpack(Matches, message.content)
+            handles = read_handles(matches, count, plan.matching, asked.key)
+        rows.held = (handles >= 0).numpy()
+        if not rows.held.any():
+            return rows
+        message = yield Predict(
+            **self._about(party, asked),
+            handles=handles[handles >= 0],
+            proof=prove_ids(asked.token, asked.ids[rows.held].tolist()),
+        )
+        embeddings = np.zeros(0)
+        if reply := read_embeddings({party: message}).get(party):
+            self._check_weights(party, reply.weights)
+            embeddings = reply.embeddings.numpy()
+        _place(rows, embeddings)
+        return rows
+
+    def _unpacked(
+        self, party: str, reply: LookupReply, held: NDArray[np.bool_], packed: "Bytes"
+    ) -> PartyRows:
+        rows = self.none(party, len(held))
+        self._check_weights(party, reply.weights)
+        embeddings, extra = unpack_rows(packed, reply.width, reply.precision)
+        rows.held = held
+        if _place(rows, embeddings) and extra.shape[1]:
+            rows.extra[held] = np.array([row.tobytes() for row in extra], dtype=object)
+        return rows
+
+    def _check_weights(self, party: str, weights: str | None) -> None:
+        if weights != self._plan.weights[party]:
+            refusal = Refusal.OTHER_MODEL
+            raise PartyError(
+                f"The party '{party}' differs: {refusal.sentence}", party, refusal.name
+            )
+
+
+def _place(rows: PartyRows, embeddings: NDArray[Any]) -> bool:
+    """Give the held rows their embeddings if those have the right form, and else NaN."""
+    shape = int(rows.held.sum()), rows.embeddings.shape[1]
+    fits = embeddings.shape == shape and embeddings.dtype.kind == "f"
+    with np.errstate(over="ignore", invalid="ignore"):
+        rows.embeddings[rows.held] = embeddings if fits else np.nan
+    return fits
+
+
+@contextlib.contextmanager
+def _checking(party: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise invalid_answer(party) from error
