@@ -13,7 +13,6 @@ from types import SimpleNamespace
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
-from flwr.proto.node_pb2 import NodeInfo
 
 from flwr_vfl.clients.app import add_handlers
 from flwr_vfl.jobs.simulation import party_node
@@ -102,7 +101,7 @@ class Network(LocalGrid):
 
     def get_nodes(self):
         started = {node_id: str(self.nodes[node_id].started_at) for node_id in self.get_node_ids()}
-        return [NodeInfo(node_id=i, last_activated_at=at) for i, at in started.items()]
+        return [SimpleNamespace(node_id=i, last_activated_at=at) for i, at in started.items()]
 
     def push_messages(self, messages):
         (message,) = messages
