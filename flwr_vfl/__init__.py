@@ -18,11 +18,11 @@ if TYPE_CHECKING:
     from flwr_vfl.hooks.server import HookContext as HookContext
     from flwr_vfl.jobs.flower_run import simulated_server_app as simulated_server_app
     from flwr_vfl.jobs.job import Job as Job
-    from flwr_vfl.jobs.label_holder import server_app as server_app
     from flwr_vfl.jobs.prediction import Predictor as Predictor
     from flwr_vfl.jobs.prediction import predict as predict
     from flwr_vfl.jobs.simulation import simulated_party_app as simulated_party_app
     from flwr_vfl.jobs.training import train as train
+    from flwr_vfl.serving.server_app import server_app as server_app
     from flwr_vfl.strategies.prediction import predict_on_grid as predict_on_grid
     from flwr_vfl.strategies.vertical import VerticalStrategy as VerticalStrategy
 
@@ -36,10 +36,10 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "hooks.server": ["Hook", "HookContext"],
         "jobs.flower_run": ["simulated_server_app"],
         "jobs.job": ["Job"],
-        "jobs.label_holder": ["server_app"],
         "jobs.prediction": ["Predictor", "predict"],
         "jobs.simulation": ["simulated_party_app"],
         "jobs.training": ["train"],
+        "serving.server_app": ["server_app"],
         "strategies.prediction": ["predict_on_grid"],
         "strategies.vertical": ["VerticalStrategy"],
     },

@@ -10,7 +10,7 @@ from flwr_vfl.errors import InputError
 
 _LOOPBACK = "127.0.0.1"
 _TEXT = """\
-Every side installs flwr_vfl, and keeps its own folder and data to itself.
+Every side keeps its own folder and data to itself. The label holder installs all of flwr_vfl.
 
 1. The label holder, in label-holder/, makes a certificate and names the connection:
 
@@ -35,7 +35,15 @@ flower-superlink --host {bind} --port {port} --enable-supernode-auth \\
     --database superlink.db --disable-runtime-dependency-installation
 ```
 
-3. Each party, in parties/NAME/, makes a key. It sends node-key.pub and gets ca.crt:
+3. Each party, in parties/NAME/, installs only what a party needs, from a copy of flwr_vfl's source:
+
+```sh
+python3 -m venv venv && . venv/bin/activate && pip install uv
+uv pip install --torch-backend cpu -r requirements.txt
+uv pip install --no-deps /path/to/flwr_vfl
+```
+
+   It makes a key, sends node-key.pub and gets ca.crt:
 
 ```sh
 ssh-keygen -t ecdsa -b 384 -N "" -f node-key
@@ -75,6 +83,17 @@ flwr-vfl run app vfl
 
 ```sh
 flwr-vfl run app vfl --run-config 'action="predict" dataset="week-12"'
+```
+
+7. To score live, it starts the endpoint, which runs until `flwr stop`, and asks from another shell:
+
+```sh
+flwr-vfl run app vfl --run-config 'action="endpoint"'
+```
+
+```sh
+curl http://127.0.0.1:8080/v1/predict -d '{{"rows": [{{"id": "7"}}]}}' \\
+    -H "Authorization: Bearer $(cat label-holder/endpoint-token)"
 ```
 """
 

@@ -1,22 +1,20 @@
-"""The ServerApp of a deployment, and the file on the label holder's disk that describes it."""
+"""The file on a deployed label holder's disk, and the training and prediction that it describes."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from flwr.app import Context
-from flwr.serverapp import Grid, ServerApp
+from flwr.serverapp import Grid
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from flwr_vfl import storage
 from flwr_vfl.data.writing import csv_bytes
 from flwr_vfl.errors import InputError
+from flwr_vfl.jobs.endpoint_settings import EndpointSettings
 from flwr_vfl.log import logger
-from flwr_vfl.protocol.messages import Name
-from flwr_vfl.settings import Settings, beside, read_toml, suggest
-from flwr_vfl.strategies.prediction import predict_on_grid
-from flwr_vfl.strategies.settings import DEFAULT_ROUNDS, Names, PredictionSettings, StrategySettings
+from flwr_vfl.settings import beside, suggest
+from flwr_vfl.strategies.prediction import PredictorSettings, predict_on_grid
+from flwr_vfl.strategies.settings import DEFAULT_ROUNDS, Names, StrategySettings
 from flwr_vfl.strategies.vertical import VerticalStrategy
 
 FILE_VARIABLE = "FLWR_VFL_LABEL_HOLDER"
@@ -46,6 +44,7 @@ class LabelHolderFile(StrategySettings):
     rounds: PositiveInt = DEFAULT_ROUNDS
     timeout: PositiveFloat = 3600
     predict: dict[str, Any] = Field(default_factory=dict)
+    endpoint: EndpointSettings | None = None
 
     @property
     def label_files(self) -> dict[str, str]:
@@ -53,42 +52,8 @@ class LabelHolderFile(StrategySettings):
         return {"train": self.labels} if isinstance(self.labels, str) else self.labels
 
 
-class Order(Settings):
-    """What run config may choose. It reaches every node, so it holds names and nothing else."""
-
-    action: Literal["train", "predict"] = "train"
-    model: Name | None = None
-    dataset: Name | None = None
-
-
-def server_app() -> ServerApp:
-    """Return a ServerApp that trains or predicts as the label holder's own file says.
-
-    The file is ``label-holder.toml`` in the SuperLink's working directory, or else the one that
-    the environment variable ``FLWR_VFL_LABEL_HOLDER`` names. It is read anew by every run. The
-    run config's ``action`` is ``"train"`` or ``"predict"``, and its ``model`` and ``dataset``
-    replace the file's unless they are empty.
-    """
-    app = ServerApp()
-
-    @app.main()
-    def main(grid: Grid, context: Context) -> None:
-        path = Path(os.environ.get(FILE_VARIABLE, DEFAULT_FILE)).expanduser().absolute()
-        if not path.is_file():
-            raise InputError(
-                f"{path} does not exist. Start the SuperLink in the folder that has "
-                f"{DEFAULT_FILE}, or with its path in {FILE_VARIABLE}."
-            )
-        chosen = {k: v for k, v in context.run_config.items() if k in Order.model_fields and v}
-        order = Order.parse(chosen, "the run config")
-        names = order.model_dump(exclude={"action"}, exclude_none=True)
-        holder = LabelHolderFile.parse(read_toml(path) | names, str(path))
-        (_train if order.action == "train" else _predict)(grid, holder, path)
-
-    return app
-
-
-def _train(grid: Grid, holder: LabelHolderFile, path: Path) -> None:
+def train(grid: Grid, holder: LabelHolderFile, path: Path) -> None:
+    """Train the model that the file at `path` describes, and log its scores."""
     strategy = VerticalStrategy(
         labels=_listed(holder.label_files, holder.dataset, "labels", path),
         parties=holder.parties,
@@ -121,11 +86,12 @@ def prediction_keys(holder: LabelHolderFile, path: Path) -> dict[str, Any]:
     for key in holder.predict.keys() & {"model", "dataset"}:
         raise InputError(f"{path}: '{key}' cannot be under [predict]. Give it in the run config.")
     keys = holder.model_dump(include=_ALSO_FOR_PREDICTIONS) | holder.predict
-    PredictionSettings.parse(keys, f"{path}, under [predict]")
+    PredictorSettings.parse(keys, f"{path}, under [predict]")
     return keys | {"model": holder.model, "dataset": holder.dataset}
 
 
-def _predict(grid: Grid, holder: LabelHolderFile, path: Path) -> None:
+def predict(grid: Grid, holder: LabelHolderFile, path: Path) -> None:
+    """Score the data set that the file at `path` names, into the label holder's store."""
     store, settings = beside(path, holder.store), prediction_keys(holder, path)
     rows = _listed(holder.rows, holder.dataset, "rows", path)
     frame = predict_on_grid(grid, store=store, rows=rows, **settings)

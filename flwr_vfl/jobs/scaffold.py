@@ -12,6 +12,7 @@ from flwr_vfl.errors import InputError
 from flwr_vfl.jobs.instructions import instructions
 from flwr_vfl.jobs.job import Job
 from flwr_vfl.jobs.label_holder import DEFAULT_FILE
+from flwr_vfl.jobs.requirements import party_requirements
 from flwr_vfl.settings import Settings
 from flwr_vfl.strategies.settings import StrategySettings
 
@@ -43,6 +44,7 @@ dataset = ""
 _LABEL_HOLDER_HEADER = """\
 # It stays on the SuperLink's machine, and every run reads it anew. Paths are relative to it.
 # To score new rows, list the file of their ids under [rows], such as: week-12 = "week-12.csv"
+# Live scoring takes port, deadline, cache_seconds and more under [endpoint].
 
 """
 
@@ -78,6 +80,7 @@ def write_deployment(job: Job, address: str) -> str:
         keys = {"name": name, "store": "store", **beyond_preset(chosen)}
         keys["data"] = _located(party.datasets)
         files[f"parties/{name}/party.toml"] = _PARTY_HEADER + tomli_w.dumps(keys)
+        files[f"parties/{name}/requirements.txt"] = party_requirements(party)
     for name, text in files.items():
         storage.write_bytes(out / name, text.encode(), private=False)
     return commands

@@ -25,9 +25,6 @@ from flwr_vfl.transport.lookups import LookupPlan, Lookups
 from flwr_vfl.transport.rows import MAX_CACHED_IDS, Ids, PartyRows
 from flwr_vfl.transport.settings import CONNECTION
 
-# Under a deadline, a party that is silent for this long is looked for again. A stock SuperNode
-# can take half of it to answer a greeting.
-_SILENT_SECONDS = 30.0
 # Other calls wait while a part of a prefetch is decrypted.
 _PREFETCH_IDS = 2000
 _PER_CALL = {"certify", "explain", "deadline"}
@@ -47,8 +44,10 @@ class Scores:
 
     Attributes
     ----------
-    notes : list of str
-        Warnings, which may quote ids and cells.
+    row_notes, party_notes : list of str
+        Warnings about the label holder's rows, which may quote them, and about the answers.
+    answered : list of str
+        The parties that were asked, and answered.
     failures : dict
         For each party that gave no answer, why. It quotes no row.
     cached : int
@@ -56,7 +55,9 @@ class Scores:
     """
 
     frame: pd.DataFrame
-    notes: list[str]
+    row_notes: list[str]
+    party_notes: list[str]
+    answered: list[str]
     failures: dict[str, str]
     cached: int
 
@@ -64,7 +65,7 @@ class Scores:
         """Log the warnings, and return the predictions."""
         for party, why in self.failures.items():
             logger.warning("Going on without the party '%s': %s", party, why)
-        for note in self.notes:
+        for note in [*self.party_notes, *self.row_notes]:
             logger.warning("%s", note)
         return self.frame
 
@@ -132,13 +133,10 @@ class GridPredictor:
             hidden_ids_only=options.hidden_ids_only,
             reveal_past_limit=one_call,
         )
-        timeout = options.timeout
-        if options.deadline and "timeout" not in options.model_fields_set:
-            timeout = max(options.deadline, _SILENT_SECONDS)
         # Each call decides for itself whom it can do without, so nobody is given up for good.
         connection = settings.model_copy(update={"continue_without": False})
         self._lookups = Lookups(plan)
-        federation = Federation(grid, self.parties, connection, timeout)
+        federation = Federation(grid, self.parties, connection, options.timeout)
         self._dispatcher = Dispatcher(federation, self._lookups.converse)
 
     @classmethod
@@ -168,14 +166,19 @@ class GridPredictor:
             hint = "To predict without that party, list it under 'without'."
             raise PartyError(f"{error} {hint}", error.party, error.code) from None
 
-    def score(self, table: Table, **choices: Any) -> Scores:
-        """Score rows that have been read. `choices` replace settings such as ``certify``."""
+    def score(self, table: Table, *, needs_own_features: bool = False, **choices: Any) -> Scores:
+        """Score rows that have been read. `choices` replace settings such as ``certify``.
+
+        Ids alone are scored without the label holder's own features, unless `needs_own_features`.
+        """
         options = self._chosen(choices)
         # Sorted, so that the order of the label holder's file tells the parties nothing.
         order = np.argsort(table.ids, kind="stable")
         table = table.take(order)
         # Before any party is asked, so that a mistake in these rows costs no exchange.
-        inputs = self._scorer.own_inputs(table)
+        inputs = (
+            self._scorer.own_inputs(table) if table.has_features or needs_own_features else None
+        )
         rows = {party: self._lookups.none(party, len(table)) for party in self.parties}
         lacking = {p: self._lookups.caches[p].fill(table.ids, rows[p]) for p in self.parties}
         wanted = {party: table.ids[which] for party, which in lacking.items() if which.any()}
@@ -190,10 +193,15 @@ class GridPredictor:
         frame = self._scorer.score(table, inputs, rows, options, notes)
         cached = len(table) - int(np.any([*lacking.values()], axis=0).sum())
         frame = frame.iloc[np.argsort(order)].reset_index(drop=True) if len(order) > 1 else frame
-        return Scores(frame, [*notes, *table.notes], failures, cached)
+        return Scores(frame, table.notes, notes, [*answers], failures, cached)
 
     def prefetch(self, rows: object) -> None:
-        """Ask the parties about these ids now, however long it takes, and cache their answers."""
+        """Cache the parties' answers for these ids, and log any warnings."""
+        for party, why in self.fetch_ahead(rows).items():
+            logger.warning("Nothing more is prefetched from the party '%s': %s", party, why)
+
+    def fetch_ahead(self, rows: object) -> dict[str, str]:
+        """Cache the answers for these ids, with no deadline. Return why, for each absent party."""
         ids = np.sort(self.read(rows).ids)
         if not self.options.cache_seconds:
             raise InputError(
@@ -201,12 +209,10 @@ class GridPredictor:
             )
         if len(ids) > MAX_CACHED_IDS:
             raise InputError(f"The cache holds {MAX_CACHED_IDS:,} ids. Prefetch no more than that.")
-        parties = self.parties
+        absent: dict[str, str] = {}
         for part in np.array_split(ids, max(1, len(ids) // _PREFETCH_IDS)):
-            answers, failures = self._ask(dict.fromkeys(parties, part), None)
-            parties = [party for party in parties if party in answers]
-            for party, why in failures.items():
-                logger.warning("Nothing more is prefetched from the party '%s': %s", party, why)
+            absent |= self._ask({p: part for p in self.parties if p not in absent}, None)[1]
+        return absent
 
     def prepare(self) -> dict[str, str]:
         """Find the parties and get their tables. Return why, for each that gave no answer."""

@@ -29,8 +29,8 @@ class Scorer:
         self.preprocessor = None if state is None else Preprocessor.from_state(state)
 
     def own_inputs(self, table: Table) -> Tensor | None:
-        """Return the label holder's own features, if the model takes any and `table` has any."""
-        if self.preprocessor is None or not table.has_features:
+        """Return the label holder's own features, if the model takes any."""
+        if self.preprocessor is None:
             return None
         return torch.from_numpy(self.preprocessor.transform(table)).to(self._like)
 

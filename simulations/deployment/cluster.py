@@ -23,6 +23,7 @@ from flwr_vfl.runtimes.quiet import QUIET
 LINK = "superlink"
 _HOST = "127.0.0.1"
 _LONGEST_WAIT_SECONDS = 900
+_REJOIN_SECONDS = 5
 
 
 def free_port() -> int:
@@ -94,6 +95,16 @@ class Cluster:
         if serve and f"{name}-serve" not in self.processes:
             self.start_serving(name, flags)
 
+    def rejoin(self, name: str, *, serve: bool = False) -> None:
+        """Start a killed SuperNode until it is let in, which takes up to a minute."""
+        while True:
+            self.start_node(name, serve=serve)
+            try:
+                return self.wait_until_joined(name)
+            except ChildProcessError:
+                self.kill(name)
+                time.sleep(_REJOIN_SECONDS)
+
     def start_serving(self, name: str, flags: str = "") -> None:
         """Start ``flwr-vfl serve`` for a party's node, as the process ``NAME-serve``."""
         command = f"{self.command('flwr-vfl serve')} --port {self.ports[name]} {flags}"
@@ -141,9 +152,9 @@ class Cluster:
                 start_new_session=True,
             )
 
-    def finish(self, name: str) -> tuple[int, str]:
+    def finish(self, name: str, seconds: float | None = _LONGEST_WAIT_SECONDS) -> tuple[int, str]:
         """Wait for a process to end by itself, and return its exit status and output."""
-        status = self.processes[name].wait(_LONGEST_WAIT_SECONDS)
+        status = self.processes[name].wait(seconds)
         self.kill(name)
         return status, self.output(name)
 

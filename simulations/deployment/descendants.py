@@ -18,6 +18,11 @@ def cpu_seconds(cluster: Cluster) -> float:
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
+def resident_megabytes(pid: int) -> float:
+    """Return the memory of one process."""
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
 def server_app_pid(cluster: Cluster) -> int:
     """Return the id of the process in which the SuperLink runs the ServerApp."""
     family = _family([cluster.processes[LINK].pid])

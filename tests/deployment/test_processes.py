@@ -1,5 +1,6 @@
 """A stock SuperLink and SuperNodes on loopback, with TLS and node authentication."""
 
+import re
 import shutil
 
 import pandas as pd
@@ -13,6 +14,8 @@ from flwr_vfl.jobs.scaffold import write_deployment
 from flwr_vfl.settings import read_toml
 from simulations.deployment.cluster import Cluster, free_port
 from simulations.deployment.launching import renew_stores
+from simulations.deployment.live_load import start_endpoint
+from tests.deployment.small_install import only_requirements
 from tests.federations import make_job, tables, write
 
 # If a node ever imports the bundle's code, this leaves a file in the node's folder.
@@ -41,7 +44,10 @@ def job(keys, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster(job):
-    """A deployment that has trained. The party a runs the bundle, and the others serve."""
+    """A deployment that has trained. The party a runs the bundle, and the others serve.
+
+    The party c can import only what its requirements.txt would have installed.
+    """
     write_deployment(job, f"localhost:{free_port()}")
     renew_stores(job)
     with (job.out / "app" / "client_app.py").open("a") as file:
@@ -55,6 +61,7 @@ def cluster(job):
         cluster.start_node("b", serve=True, flags="--superexec-auth-secret-file secret")
         # Nothing listens there, so c answers only if it reaches its node directly.
         cluster.environment = {"HTTP_PROXY": f"http://127.0.0.1:{free_port()}"}
+        cluster.environment |= only_requirements(job.out / "parties" / "c")
         cluster.start_node("c", serve=True)
         cluster.environment = {}
         for name in job.names:
@@ -89,6 +96,26 @@ def test_a_second_run_scores_new_rows_as_a_simulation_does(cluster, job, keys, t
     flwr_vfl.train(labels=job.labels, target="y", parties=files, out=tmp_path, rounds=1, seed=0)
     simulated = flwr_vfl.predict(tmp_path, new, rows=rows)
     assert found["probability"].tolist() == pytest.approx(list(simulated["probability"]), abs=0.01)
+
+
+def test_the_endpoint_answers_live_with_stock_and_serving_parties(cluster, job):
+    client = start_endpoint(cluster, deadline=300)
+    reply = client.post("/v1/predict", json={"rows": [{"id": "00007"}, {"id": "stranger"}]})
+    known, unknown = reply.json()["predictions"]
+    assert (known["missing"], unknown["missing"]) == ("", "a|b|c")
+    assert int(known["prediction"]) == pd.read_csv(job.labels)["y"][7]
+    run = re.search(r"started run (\d+)", cluster.output("endpoint"))[1]
+    cluster.call(f"flwr stop {run} vfl", cluster.folder)
+    assert "stranger" not in cluster.finish("endpoint")[1]
+
+
+def test_a_party_has_no_need_of_the_label_holders_libraries(cluster):
+    cluster.environment = only_requirements(folder := cluster.folder / "parties" / "c")
+    cluster.start(
+        "import", folder, 'for m in ray pandas scipy; do python -c "import $m" || :; done'
+    )
+    cluster.environment = {}
+    assert cluster.finish("import")[1].count("No module named") == 3
 
 
 def test_a_party_that_serves_never_runs_the_bundle(cluster):

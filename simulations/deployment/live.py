@@ -1,0 +1,86 @@
+"""Score credit live on real Flower processes with ``flwr-vfl serve``: latency, then load."""
+
+import argparse
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import tomli_w
+
+from flwr_vfl import Job
+from flwr_vfl.settings import read_toml
+from simulations.deployment import live_timing
+from simulations.deployment.cluster import Cluster
+from simulations.deployment.launching import deployed
+from simulations.deployment.live_load import load
+from simulations.federations import federation, print_row, trained
+
+_LARGE_PARTY = "bureau"
+
+
+def main() -> None:
+    """Run the benchmark."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder with one folder per federation")
+    parser.add_argument("--work", type=Path, default=Path("runs"), help="keeps the trained model")
+    parser.add_argument("--only", choices=["latency", "load"])
+    parser.add_argument("--calls", type=int, default=100, help="of each kind, for the latency")
+    parser.add_argument("--rows", type=int, default=1_000_000, help="of the large party")
+    parser.add_argument("--clients", type=int, default=50)
+    parser.add_argument("--seconds", type=float, default=300, help="of load")
+    options = parser.parse_args()
+    keys = federation(options.data.absolute(), "credit")
+    simulated = Job.parse(keys | {"out": options.work / "credit-rvfr-0"}, "credit")
+    trained(simulated.out, keys, seed=0)
+    files = [keys["labels"], *keys["parties"].values()]
+    held = [set(pd.read_csv(file, dtype=str)["id"]) for file in files]
+    ids = np.random.default_rng(0).permutation(sorted(set.intersection(*held))).tolist()
+    with tempfile.TemporaryDirectory() as folder:
+        job = Job.parse(keys | {"out": folder, "seed": 0}, "credit")
+        with deployed(job, job.names) as cluster:
+            _install(simulated, cluster)
+            if options.only != "load":
+                _latency(cluster, job, ids, options.calls, options.rows)
+            if options.only != "latency":
+                load(cluster, simulated, ids, options.clients, options.seconds)
+
+
+def _install(simulated: Job, cluster: Cluster) -> None:
+    """Give each side its store from the simulation, whose predictions then check the answers."""
+    sides = {"server": "label-holder"} | {f"parties/{n}": f"parties/{n}" for n in simulated.names}
+    for source, side in sides.items():
+        shutil.copytree(simulated.out / source, cluster.folder / side / "store", dirs_exist_ok=True)
+
+
+def _latency(cluster: Cluster, job: Job, ids: list[str], calls: int, rows: int) -> None:
+    for name in job.names:
+        keys = read_toml(path := cluster.folder / "parties" / name / "party.toml")
+        file = keys["data"]["train"]
+        if name == _LARGE_PARTY:
+            real = pd.read_csv(file, dtype=str)
+            copies = real.sample(rows - len(real), replace=True, random_state=0)
+            copies["id"] = [f"copy-{number}" for number in range(len(copies))]
+            pd.concat([real, copies]).to_csv(file := str(path.with_name("large.csv")), index=False)
+        keys["data"]["million"] = file
+        path.write_text(tomli_w.dumps(keys))
+    (cluster.holder / "plan.json").write_text(json.dumps({"ids": ids, "calls": calls}))
+    module = cluster.folder / "app" / "server_app.py"
+    usual, root = module.read_text(), Path(__file__).parents[2]
+    module.write_text(
+        f"import sys\nsys.path.append({str(root)!r})\nfrom {live_timing.__name__} import app\n"
+    )
+    cluster.submit("run")
+    status, output = cluster.finish("run", None)
+    if status:
+        raise SystemExit(output)
+    module.write_text(usual)
+    print_row(["call", "times", "median s", "99th percentile s"])
+    for kind, seconds in json.loads((cluster.holder / live_timing.RESULT).read_text()).items():
+        print_row([kind, len(seconds), *(f"{s:.4f}" for s in np.percentile(seconds, [50, 99]))])
+
+
+if __name__ == "__main__":
+    main()
