@@ -72,7 +72,7 @@ class Cluster:
             self.call(self.command("openssl"), self.holder)
         self.start(LINK, self.holder, command := self.command("flower-superlink"))
         port = int(re.findall(r"--port (\d+)", command)[0])
-        self.wait_until(lambda: _listens(port), LINK)
+        self.wait_until(lambda: listens(port), LINK)
 
     def register(self, party: str) -> int:
         """Register a party's key with the SuperLink, and return its node's id."""
@@ -189,6 +189,7 @@ class Cluster:
         return folder
 
 
-def _listens(port: int) -> bool:
+def listens(port: int) -> bool:
+    """Whether something listens on this port of loopback."""
     with socket.socket() as probe:
         return probe.connect_ex((_HOST, port)) == 0

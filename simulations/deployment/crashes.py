@@ -23,19 +23,11 @@ from simulations.federations import print_row
 
 _STOCK, _SERVED = "stock", "served"
 _ROUNDS = 4
-_RESTART_SECONDS = 10
 
 
 def _kill_supernode(cluster: Cluster) -> None:
     cluster.kill(_STOCK)
-    # The SuperLink refuses the key until the dead node's heartbeat has lapsed.
-    while True:
-        time.sleep(_RESTART_SECONDS)
-        cluster.start_node(_STOCK)
-        try:
-            return cluster.wait_until_joined(_STOCK)
-        except ChildProcessError:
-            cluster.kill(_STOCK)
+    cluster.rejoin(_STOCK)
 
 
 def _kill_serve(cluster: Cluster, *, during: bool) -> None:

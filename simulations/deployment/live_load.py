@@ -1,6 +1,7 @@
 """Load a deployed endpoint while a party is killed and restarted, and check every answer."""
 
 import random
+import re
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ import tomli_w
 from flwr_vfl import Job, predict
 from flwr_vfl.jobs.label_holder import DEFAULT_FILE
 from flwr_vfl.settings import read_toml
-from simulations.deployment.cluster import LINK, Cluster
+from simulations.deployment.cluster import LINK, Cluster, listens
 from simulations.deployment.descendants import resident_megabytes, server_app_pid
 from simulations.federations import print_row
 
@@ -76,6 +77,12 @@ def load(cluster: Cluster, simulated: Job, ids: list[str], clients: int, seconds
             time.sleep(max(0, began + second - time.monotonic()))
             print_row([round(second), *(round(resident_megabytes(p)) for p in processes.values())])
     _report([answer for one in asking for answer in one.result()], simulated, *outage.result())
+    run = re.findall(r"started run (\d+)", cluster.output("endpoint"))[0]
+    cluster.call(f"flwr stop {run} vfl", cluster.folder)
+    stopped = time.monotonic()
+    cluster.wait_until(lambda: not listens(cluster.ports["endpoint"]), LINK)
+    print(f"The port closed {time.monotonic() - stopped:.0f} s after flwr stop. The run's log:")
+    print(cluster.output("endpoint"))
 
 
 def _kill_and_restart(cluster: Cluster, began: float, after: float) -> tuple[float, float]:
