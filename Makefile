@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 FLOWER_TESTS := tests/test_flower.py tests/strategies/test_vertical.py tests/clients/test_app.py \
-	tests/compatibility tests/cli/test_train.py
+	tests/transport/test_discovery.py tests/compatibility tests/cli/test_train.py
 
 .PHONY: demo test test-quick test-oldest-flower test-floors gpu lint
 
