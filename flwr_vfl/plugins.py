@@ -3,16 +3,20 @@
 import copy
 import functools
 import importlib
+import re
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from dataclasses import asdict
+from typing import Annotated, Any, TypeVar, cast
 
 from pydantic import BeforeValidator, Field, PlainSerializer, TypeAdapter, field_validator
 
 from flwr_vfl.errors import InputError
+from flwr_vfl.log import logger
 from flwr_vfl.settings import Settings
 
 T = TypeVar("T")
 _IN_MEMORY = "<object>"
+_LIBRARY_HOOKS = "flwr_vfl.defenses"
 
 
 class Reference(Settings):
@@ -40,12 +44,29 @@ class Reference(Settings):
         """Whether this was read from disk and stands for an object that only its program has."""
         return isinstance(self.use, str) and self.use.startswith(_IN_MEMORY)
 
+    @property
+    def is_library_hook(self) -> bool:
+        """Whether this is one of `flwr_vfl.defenses`, which any later program can rebuild."""
+        return isinstance(self.use, str) and self.use.startswith(f"{_LIBRARY_HOOKS}:")
+
+    @property
+    def name(self) -> str:
+        """The name of the class, factory or built-in, without its module."""
+        return re.split("[:.]", _name_of(self.use).removeprefix(_IN_MEMORY))[-1]
+
     def build(
         self, expected: type[T], *arguments: Any, built_in: Mapping[str, Any] | None = None
     ) -> T:
         """Return a new instance of `expected`. A factory gets `arguments`, then the settings."""
-        source = self._resolve(built_in or {})
+        source = self.resolve(built_in or {})
         if isinstance(source, expected):
+            if self.settings:
+                logger.warning(
+                    "The settings %s are ignored, because this %s is already built. Pass its "
+                    "class with them, or give them to its constructor.",
+                    self.settings,
+                    type(source).__name__,
+                )
             return copy.deepcopy(source)
         try:
             built = source(*arguments, **self.settings)
@@ -60,7 +81,8 @@ class Reference(Settings):
             )
         return built
 
-    def _resolve(self, built_in: Mapping[str, Any]) -> Any:
+    def resolve(self, built_in: Mapping[str, Any]) -> Any:
+        """Return the class, factory or instance that this names."""
         if not isinstance(self.use, str):
             return self.use
         if self.is_lost:
@@ -92,7 +114,15 @@ def _name_of(use: Any) -> str:
 
 
 def _as_reference(value: Any) -> Any:
-    return value if isinstance(value, Reference | Mapping) else {"use": value}
+    if isinstance(value, Reference):
+        return value
+    keys = dict(value) if isinstance(value, Mapping) else {"use": value}
+    use = keys.get("use")
+    kind = use if isinstance(use, type) else type(use)
+    if kind.__module__.startswith(f"{_LIBRARY_HOOKS}.") and (use is kind or "settings" not in keys):
+        keys["use"] = f"{_LIBRARY_HOOKS}:{kind.__name__}"
+        keys |= {} if use is kind else {"settings": asdict(cast(Any, use))}
+    return keys
 
 
 Plugin = Annotated[Reference, BeforeValidator(_as_reference)]

@@ -34,7 +34,7 @@ def quiet_environment():
 @pytest.fixture
 def quick(monkeypatch):
     """Take a few local steps per round, for tests of the protocol rather than of accuracy."""
-    monkeypatch.setattr("flwr_vfl.models.learner._MIN_LOCAL_STEPS", 3)
+    monkeypatch.setattr("flwr_vfl.learning.bottom._MIN_LOCAL_STEPS", 3)
     monkeypatch.setattr("flwr_vfl.strategies.schedules._MIN_HEAD_STEPS", 3)
     monkeypatch.setattr("flwr_vfl.models.heads._STEPS_BETWEEN_CHECKS", 2)
 

@@ -10,8 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from flwr_vfl.defenses.consensus import Consensus
-from flwr_vfl.defenses.purification import SearchPurification
+from flwr_vfl.defenses import Consensus, Purification
 from flwr_vfl.hooks.server import Blocks, join, masked, split_like
 from flwr_vfl.strategies.model import ServerModel
 
@@ -148,7 +147,8 @@ class AdaptiveAttack:
         """Return a smooth stand-in for the harm, which also sees the defence's hard decisions."""
         model, blocks = self._model, split_like(forged, self._blocks)
         mask = (self._honest_mask[rows] | self._liars) & ~self._absent
-        scores = model.scores(blocks, model.context("predict", mask, certify=self._certify))
+        context = model.context("predict", mask, certify=self._certify)
+        scores = model.scores(blocks, context)
 
         def towards(scores: Tensor) -> Tensor:
             if model.task.is_regression:
@@ -158,8 +158,8 @@ class AdaptiveAttack:
 
         gain = towards(scores)
         for hook in model.pipeline.hooks:
-            if isinstance(hook, SearchPurification) and careful:
-                evidence = hook.evidence(blocks, mask)[:, self._liars]
+            if isinstance(hook, Purification) and hook.method == "search" and careful:
+                evidence = hook.evidence(blocks, context)[:, self._liars]
                 gain = gain - 30 * (evidence - 0.9).relu().sum(1)
             if isinstance(hook, Consensus) and len(hook.panels):
                 # Winning over the panels it sits on lets the liar frame an honest party.

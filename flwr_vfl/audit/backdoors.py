@@ -32,7 +32,9 @@ def audit_backdoors(folder: Path, settings: StrategySettings) -> Section:
     classes = Target.from_state(
         Manifest.load(model_folder(folder / "server", settings.model)).target
     ).classes
-    own = "undefended" if settings.defense == "none" else "defended"
+    # A defence that was composed by hand is tried as it is. Users' own hooks are left out.
+    stages = tuple(hook for hook in settings.hooks if hook.is_library_hook)
+    own = "undefended" if settings.defense == "none" and not stages else "defended"
     findings: dict[str, Any] = {"model_is": own, "skipped": case.skipped, "attacks": {}}
     if not case.skipped:
         parties = {subject.name: subject.as_party() for subject in case.subjects}
@@ -40,10 +42,12 @@ def audit_backdoors(folder: Path, settings: StrategySettings) -> Section:
         keys |= settings.model_dump(include={"liars", "trusted", "overrule", "max_width"})
         job = Job.parse(keys | {"rounds": min(_ROUNDS, case.keys["rounds"])}, "the audit's copy")
         defense = "rvfr" if own == "undefended" else settings.defense
+        defended = job.model_copy(update={"hooks": stages})
         findings |= {"target": classes[0], "rows": len(case.keys["labels"]), "rounds": job.rounds}
         try:
             findings["attacks"] = {
-                title: _compare(job, title, kind, defense) for title, kind in BACKDOORS.items()
+                title: _compare(job, defended, title, kind, defense)
+                for title, kind in BACKDOORS.items()
             }
         except VflError as error:
             findings["skipped"] = [f"A sample of the rows does not allow it: {error}"]
@@ -51,9 +55,11 @@ def audit_backdoors(folder: Path, settings: StrategySettings) -> Section:
     return Section("backdoors", findings, html, _verdicts(findings, settings.trusted))
 
 
-def _compare(job: Job, title: str, kind: type[Backdoor], defense: str) -> dict[str, Any]:
+def _compare(
+    job: Job, defended: Job, title: str, kind: type[Backdoor], defense: str
+) -> dict[str, Any]:
     logger.info("Planting a backdoor by %s", title)
-    return {"undefended": _plant(job, kind, "none"), "defended": _plant(job, kind, defense)}
+    return {"undefended": _plant(job, kind, "none"), "defended": _plant(defended, kind, defense)}
 
 
 def _plant(job: Job, kind: type[Backdoor], defense: str) -> dict[str, Any]:

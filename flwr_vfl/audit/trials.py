@@ -79,9 +79,8 @@ class Trial:
                 broken += [int((changed & allowed).sum())]
             results.append(result)
         worst = min(results, key=self.score)
-        is_allowed = len(liars) <= self.model.settings.liars and not {*liars} & {
-            *self.model.trusted
-        }
+        tolerated = self.model.tolerated_liars or 0
+        is_allowed = len(liars) <= tolerated and not {*liars} & {*self.model.trusted}
         return worst | {"certificates_broken": max(broken)} if broken and is_allowed else worst
 
     def certified(self) -> float | None:

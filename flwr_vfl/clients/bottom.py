@@ -1,6 +1,7 @@
 """Build a party's bottom and optimiser from its settings and its secret."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import torch
@@ -10,8 +11,8 @@ from torch.nn.modules.conv import _ConvNd
 from flwr_vfl.clients.limits import NormClip
 from flwr_vfl.clients.settings import PartySettings
 from flwr_vfl.errors import InputError
+from flwr_vfl.learning.bottom import BottomLearner
 from flwr_vfl.models.bottoms import BOTTOMS, DEFAULT_WIDTH
-from flwr_vfl.models.learner import Learner
 from flwr_vfl.models.passes import build_optimizer, check_trainable, output_width
 from flwr_vfl.privacy.decorrelation import distance_correlation
 from flwr_vfl.privacy.invariant_adam import InvariantAdam
@@ -65,9 +66,10 @@ def rotation_position(settings: PartySettings) -> Literal["input", "cut", "both"
 
 def build_learner(
     settings: PartySettings, bottom: nn.Module, example: Tensor, key: bytes
-) -> Learner:
+) -> BottomLearner:
     """Return what trains `bottom`, with the optimiser and the penalty that the settings name."""
-    learner = Learner(bottom, _optimizer(settings, bottom, example), key, _penalty(settings))
+    optimizer = partial(_optimizer, settings, bottom, example)
+    learner = BottomLearner(bottom, optimizer, key, _penalty(settings))
     if any(isinstance(layer, _ConvNd) for layer in bottom.modules()):
         learner.stride = _CONVOLUTION_STRIDE
     if settings.clip:

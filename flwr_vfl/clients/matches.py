@@ -11,8 +11,8 @@ from torch import Tensor
 from flwr_vfl.clients.dataset import Dataset
 from flwr_vfl.clients.settings import Party
 from flwr_vfl.clients.store import Store
-from flwr_vfl.clients.training import check_positions
 from flwr_vfl.errors import InputError
+from flwr_vfl.learning.schedules import check_positions
 from flwr_vfl.protocol.matching import answer_query, prove_ids, query_bytes, query_size
 from flwr_vfl.protocol.messages import Lookup, Match, Matches, Predict, Start
 from flwr_vfl.protocol.refusals import Refusal, RefusedError

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from flwr_vfl import storage
-from flwr_vfl.clients.bottom import build_bottom
+from flwr_vfl.clients.bottom import build_bottom, build_learner
 from flwr_vfl.clients.limits import ReleaseLimit
 from flwr_vfl.clients.settings import PartySettings
 from flwr_vfl.clients.store import Store
 from flwr_vfl.devices import choose_device
 from flwr_vfl.errors import InputError
-from flwr_vfl.hooks.party import PartyContext, PartyHook, Phase
-from flwr_vfl.models.passes import forward_frozen, output_width
+from flwr_vfl.hooks.party import PartyContext
+from flwr_vfl.learning.model import LocalModel
 from flwr_vfl.protocol.encoding import Encoding
 from flwr_vfl.protocol.messages import Schedule
 from flwr_vfl.randomness import derive_key
@@ -53,65 +53,38 @@ class Record:
         storage.save(folder / "model.safetensors", "party model", asdict(self), tensors)
 
 
-class PartyModel:
-    """A bottom with the party's hooks and release limits around it."""
+class PartyModel(LocalModel):
+    """A party's model with its release limits, its ledger and its log."""
 
     def __init__(self, record: Record, settings: PartySettings, store: Store) -> None:
         self.record, self.store = record, store
         self.settings = settings.for_model(record.settings)
         self.folder = store.model_folder(record.model)
-        self.example = torch.zeros(
-            2,
-            *record.shape,
-            dtype=getattr(torch, self.settings.precision),
-            device=choose_device(self.settings.device),
-        )
-        self.bottom = build_bottom(self.settings, self.example, store.secret)
-        self.width = output_width(self.bottom, self.example, "bottom")
+        dtype, device = getattr(torch, self.settings.precision), choose_device(self.settings.device)
+        example = torch.zeros(2, *record.shape, dtype=dtype, device=device)
+        self.bottom = build_bottom(self.settings, example, store.secret)
+        key = derive_key(store.secret, "learner")
+        learner = build_learner(self.settings, self.bottom, example, key)
+        hook_key = derive_key(store.secret, "hooks")
+        super().__init__(record.party, learner, example, self.settings.hooks, hook_key)
         if settings.width is not None and self.width > settings.width:
             raise InputError(
                 f"The bottom gives {self.width} numbers per row, and 'width' allows "
                 f"{settings.width}. Train one with a narrower last layer, or raise 'width'."
             )
-        self.hooks = self._build_hooks()
-        self.step = self.epoch = 0
-        self._hook_key = derive_key(store.secret, "hooks")
 
-    def prepare(self, phase: Phase, ids: Sequence[str], inputs: Tensor) -> PartyContext:
-        """Return the context for these rows, with `on_inputs` applied."""
-        inputs = inputs.to(self.example)
-        context = PartyContext(
-            phase,
-            ids,
-            inputs,
-            party=self.record.party,
-            bottom=self.bottom,
-            step=self.step,
-            epoch=self.epoch,
-            key=self._hook_key,
-        )
-        for hook in self.hooks:
-            context.inputs = hook.on_inputs(context.inputs, context)
-        return context
-
-    def embed(self, phase: Phase, ids: Sequence[str], inputs: Tensor) -> Tensor:
-        """Release the embeddings of these rows, from an evaluation pass."""
-        if not len(ids):
-            return self.example.new_zeros(0, self.width)
-        context = self.prepare(phase, ids, inputs)
-        return self.release(forward_frozen(self.bottom, context.inputs), context)
+    @property
+    def alters_embeddings(self) -> bool:
+        """Whether what it releases may differ from what its learner computes."""
+        return bool(self.hooks or self.settings.clip)
 
     def release(self, embeddings: Tensor, context: PartyContext, *, batch: bool = False) -> Tensor:
         """Apply the hooks and then the limits, and log what leaves.
 
-        Parameters
-        ----------
-        batch : bool
-            Whether the pass was in training mode. Dropout and batch statistics then make it a
-            version of its own, whose noise no other release may share.
+        In a `batch`, dropout and batch statistics make the pass a version of its own, whose noise
+        no other release may share.
         """
-        for hook in self.hooks:
-            embeddings = hook.on_release(embeddings, context)
+        embeddings = super().release(embeddings, context)
         limits, version = self.settings, ""
         if limits.max_versions is not None:
             # The same draws under two scales would cancel, and leave the bare embedding.
@@ -142,20 +115,6 @@ class PartyModel:
             digest.update(tensor.cpu().numpy().tobytes())
         return derive_key(self.store.secret, "version", digest.hexdigest(), *extra).hex()[:32]
 
-    def hook_state(self) -> dict[str, Tensor]:
-        """Return the state of every hook."""
-        state: dict[str, Tensor] = {}
-        for name, hook in self._named_hooks():
-            state |= storage.nest(name, hook.state_dict())
-        return state
-
-    def load_hook_state(self, state: Mapping[str, Tensor]) -> None:
-        """Restore what `hook_state` returned. A hook with nothing in it starts fresh."""
-        self.hooks = self._build_hooks()
-        for name, hook in self._named_hooks():
-            if own := storage.unnest(name, state):
-                hook.load_state_dict(own)
-
     def load_final(self, tensors: Mapping[str, Tensor]) -> None:
         """Take the weights of a finished model."""
         try:
@@ -168,11 +127,10 @@ class PartyModel:
         self.load_hook_state(tensors)
         self.step, self.epoch = self.record.final or 0, int(tensors["epoch"])
 
-    def _build_hooks(self) -> list[PartyHook]:
-        return [hook.build(PartyHook) for hook in self.settings.hooks]
-
-    def _named_hooks(self) -> list[tuple[str, PartyHook]]:
-        """Name each hook by its class, so that adding another kind takes no state from it."""
-        kinds = [type(hook).__name__ for hook in self.hooks]
-        names = (f"hooks/{kinds[:i].count(kind)}-{kind}" for i, kind in enumerate(kinds))
-        return list(zip(names, self.hooks, strict=True))
+    def save_final(self, version: int, rows: Tensor) -> None:
+        """Store the present weights as the finished model, with the `rows` that took part."""
+        record = replace(self.record, final=version)
+        final = {"rows": rows, "epoch": torch.tensor(self.epoch)} | self.hook_state()
+        record.save(self.folder, final | storage.nest("weights", self.bottom.state_dict()))
+        # Only now, or a failed save would be taken for done when the request comes again.
+        self.record = record

@@ -17,7 +17,7 @@ _KINDS = {kind.message_type: kind for kind in REQUESTS}
 
 def reply_to(message: Message, node: PartyNode) -> Message:
     """Return the answer of `node`, or a refusal whose detail stays in the party's own log."""
-    kind = _KINDS[message.metadata.message_type]
+    kind, more = _KINDS[message.metadata.message_type], dict[str, str]()
     try:
         with explain_memory():
             request = _read(kind, message.content, node)
@@ -26,10 +26,14 @@ def reply_to(message: Message, node: PartyNode) -> Message:
         refusal, detail = error.refusal, str(error)
     except InputError as error:
         refusal, detail = Refusal.BAD_DATA, str(error)
-    except Exception:
+    except Exception as error:
         refusal, detail = Refusal.FAILED, traceback.format_exc()
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        where = f'File "{place.filename}", line {place.lineno}, in {place.name}'
+        text = " ".join(str(error).split())
+        more = {"cause": f"{type(error).__name__}: {text} ({where})"}
     with contextlib.suppress(OSError):
-        node.store.log("refusal", request=kind.__name__, code=refusal.name, detail=detail)
+        node.store.log("refusal", request=kind.__name__, code=refusal.name, detail=detail, **more)
     return refusal.reply_to(message)
 
 

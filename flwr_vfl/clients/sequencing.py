@@ -1,7 +1,7 @@
 """Put a party's training requests in order, and find the training that each is about.
 
-A request's *turn* is its attempt and its number. An earlier turn than the last is refused, and
-the same turn gets the same answer.
+Requests are ordered by their attempt and then their number, a pair that is stored as ``turn``. An
+earlier request than the last is refused, and a repeated one gets the same answer.
 """
 
 from pathlib import Path
@@ -64,9 +64,9 @@ class RequestSequencer:
 
     def _take(self, request: Start | Step | Finish, training: Training) -> Embeddings:
         if isinstance(request, Start):
-            return training.start(request)
+            return training.schedule.start(request)
         if isinstance(request, Step):
-            return training.step(request)
+            return training.schedule.step(request)
         reply = training.finish(request)
         (training.model.folder / _ROWS).unlink(missing_ok=True)
         self._training = None

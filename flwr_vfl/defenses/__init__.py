@@ -1,8 +1,20 @@
-"""The built-in defences, each a list of hooks."""
+"""RVFR's stages and the baselines, as hooks that can be recombined.
+
+``defense="rvfr"`` is ``[Quarantine(), AutoencoderRecovery(), Purification(), Consensus()]``.
+"""
 
 from flwr_vfl.defenses.baselines import LaplaceNoise, Sparsification, Vflip
 from flwr_vfl.defenses.consensus import Consensus
-from flwr_vfl.defenses.published import DescentPurification
-from flwr_vfl.defenses.purification import SearchPurification
+from flwr_vfl.defenses.purification import Purification
 from flwr_vfl.defenses.quarantine import Quarantine
-from flwr_vfl.hooks.server import Hook
+from flwr_vfl.defenses.recovery import AutoencoderRecovery
+
+__all__ = [
+    "AutoencoderRecovery",
+    "Consensus",
+    "LaplaceNoise",
+    "Purification",
+    "Quarantine",
+    "Sparsification",
+    "Vflip",
+]

@@ -2,22 +2,24 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Annotated
 
 import torch
+from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 
+from flwr_vfl.defenses.arguments import checked
 from flwr_vfl.defenses.fitted import FittedHook
 from flwr_vfl.hooks.server import Blocks, Hook, HookContext, join, split_like
 from flwr_vfl.recovery.blocks import block_norms
 from flwr_vfl.recovery.masked import MaskedAutoencoder
 
 
-@dataclass
+@checked
 class LaplaceNoise(Hook):
     """Add Laplace noise to gradients (Liu et al., 2020). The default is RVFR's for CIFAR-10."""
 
-    variance: float = 1e-4
+    variance: NonNegativeFloat = 1e-4
 
     def on_gradients(self, gradients: Blocks, context: HookContext) -> Blocks:
         """Return the gradients with noise."""
@@ -27,11 +29,11 @@ class LaplaceNoise(Hook):
         return split_like(joined + noise.to(joined), gradients)
 
 
-@dataclass
+@checked
 class Sparsification(Hook):
     """Zero all but the largest gradients (Liu et al., 2020). The default is RVFR's for CIFAR-10."""
 
-    sparsity: float = 0.95
+    sparsity: Annotated[float, Field(ge=0, le=1)] = 0.95
 
     def on_gradients(self, gradients: Blocks, context: HookContext) -> Blocks:
         """Return each party's gradients with the smallest share of entries set to zero."""
@@ -61,6 +63,7 @@ class _Votes(nn.Module):
         return torch.stack(errors, dim=1).where(counted, torch.nan)
 
 
+@checked
 class Vflip(FittedHook):
     """VFLIP (Cho et al., 2024): drop blocks that most other parties vote against, rebuild all.
 
@@ -75,7 +78,7 @@ class Vflip(FittedHook):
     @torch.no_grad()
     def fit(self, embeddings: Blocks, context: HookContext) -> None:
         """Learn to predict a block from all others, and from each other alone."""
-        joined, _ = self.begin_fit(embeddings, context)
+        joined, _ = self.begin_fit(embeddings, context.mask, context)
         mask = context.mask[~context.is_validation]
         rows = self.scaler.standardise(joined[~context.is_validation], mask)
 
@@ -97,8 +100,7 @@ class Vflip(FittedHook):
         self.place(joined)
         rows = self.scaler.standardise(joined, mask)
         votes = (self._votes.errors(rows.detach(), mask) > self._votes.limits).sum(1)
-        dropped = votes > mask.sum(1, keepdim=True) / 2
-        context.mask, context.suspects = mask & ~dropped, context.suspects | dropped
+        context.drop(votes > mask.sum(1, keepdim=True) / 2)
         alone = torch.eye(mask.shape[1], dtype=torch.bool, device=mask.device)
         guesses = (self._votes.autoencoder(rows, context.mask & ~own) for own in alone)
         return {

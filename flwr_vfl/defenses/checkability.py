@@ -11,7 +11,8 @@ from flwr_vfl.models.passes import forward_frozen
 from flwr_vfl.randomness import seeded
 from flwr_vfl.recovery.blocks import expand_mask
 from flwr_vfl.recovery.costs import TOLERATED_COST, HeldOut, is_small, required_strata
-from flwr_vfl.recovery.search import SearchPurifier, sample_rows
+from flwr_vfl.recovery.search import BlockSearch
+from flwr_vfl.recovery.subspace import sample_rows
 
 TOO_FEW_ROWS = "the validation rows are too few to tell what doubting it would cost"
 UNRELATED = "their columns say too little about its own"
@@ -25,7 +26,7 @@ _COST_BESIDE_A_LIAR = 0.03
 
 @dataclass
 class _Rows:
-    """Rows as `SearchPurifier` takes them, with their targets."""
+    """Rows as `MaskedSubspace` takes them, with their targets."""
 
     bounded: Tensor
     exact: Tensor
@@ -37,14 +38,14 @@ class _Rows:
 
 
 def find_uncheckable(
-    purifier: SearchPurifier, bounded: Tensor, exact: Tensor, gains: Tensor, context: HookContext
+    search: BlockSearch, bounded: Tensor, exact: Tensor, gains: Tensor, context: HookContext
 ) -> dict[str, str]:
     """Return the untrusted parties that the others cannot check, each with the reason.
 
     Parameters
     ----------
     bounded, exact : Tensor
-        ``[n, D]``, the training and validation rows as `purifier` takes them.
+        ``[n, D]``, the training and validation rows as `search` takes them.
     gains : Tensor
         ``[D]``, the factors that turn `exact` into an unbounded head's features.
     """
@@ -53,24 +54,24 @@ def find_uncheckable(
     rows = _Rows(bounded, exact, context.mask, context.targets)
     train = rows[sample_rows(~context.is_validation, strata, context.generator)]
     chosen = sample_rows(context.is_validation, strata, context.generator)
-    judge = _Judge(purifier, gains, context)
+    estimator = _CostEstimator(search, gains, context)
     validation, required = rows[chosen], required_strata(strata, task.kind == "multiclass")
     held_out = HeldOut(strata[chosen], required)
     if held_out.is_enough:
-        judge.fit(train, validation)
+        estimator.fit(train, validation)
     reasons = {}
-    for party in purifier.candidates:
+    for party in search.candidates:
         held = validation.mask[:, party]
-        if reason := judge.reason(party, validation[held], held_out[held]):
+        if reason := estimator.reason(party, validation[held], held_out[held]):
             reasons[context.parties[party]] = reason
     return reasons
 
 
-class _Judge:
+class _CostEstimator:
     """A head that can do without any blocks, and so shows what dropping one costs."""
 
-    def __init__(self, purifier: SearchPurifier, gains: Tensor, context: HookContext) -> None:
-        self._purifier, self._gains = purifier, gains
+    def __init__(self, search: BlockSearch, gains: Tensor, context: HookContext) -> None:
+        self._subspace, self._liar_sets, self._gains = search.subspace, search.liar_sets, gains
         self._task, self._generator = context.task, context.generator
         assert context.targets is not None
         self._baseline = self._task.baseline(context.targets).to(gains)
@@ -96,7 +97,7 @@ class _Judge:
         if not held_out.is_enough:
             return TOO_FEW_ROWS
         own = torch.arange(rows.mask.shape[1], device=rows.mask.device) == party
-        evidence = self._purifier.evidence(rows.bounded, rows.exact, rows.mask)[:, party]
+        evidence = self._subspace.evidence(rows.bounded, rows.exact, rows.mask)[:, party]
         if self._discrimination(own, rows, evidence) < _LEAST_DISCRIMINATION:
             return UNRELATED
         losses, baseline = self.losses(rows), self._baseline.expand(len(evidence), -1)
@@ -107,8 +108,8 @@ class _Judge:
         if not is_small(_cost_of_alarms(evidence, rise, held_out), TOLERATED_COST * learnt):
             return COSTLY
         # A party that stands in for this one now may lie later, so the cost must not rest on it.
-        for liars in self._purifier.liar_sets.to(own.device):
-            evidence = self._purifier.evidence_without(rows.bounded, rows.exact, rows.mask, liars)
+        for liars in self._liar_sets.to(own.device):
+            evidence = self._subspace.evidence_without(rows.bounded, rows.exact, rows.mask, liars)
             rise = self.losses(rows, ~liars & ~own) - self.losses(rows, ~liars | own)
             costs = _cost_of_alarms(evidence[:, party], rise, held_out)
             if not is_small(costs, _COST_BESIDE_A_LIAR * learnt):
@@ -117,15 +118,15 @@ class _Judge:
 
     def _features(self, rows: _Rows, shown: Tensor) -> Tensor:
         kept = rows.mask & shown
-        filled = self._purifier.fill(rows.bounded, kept)
-        return rows.exact.where(expand_mask(kept, self._purifier.widths), filled) * self._gains
+        filled = self._subspace.fill(rows.bounded, kept)
+        return rows.exact.where(expand_mask(kept, self._subspace.widths), filled) * self._gains
 
     def _discrimination(self, own: Tensor, rows: _Rows, evidence: Tensor) -> float:
         """Return how often the others find another row's block further off than the true one."""
-        columns = expand_mask(own, self._purifier.widths)
+        columns = expand_mask(own, self._subspace.widths)
         order = torch.randperm(len(evidence), generator=self._generator).to(evidence.device)
         bounded, exact = (part[order].where(columns, part) for part in (rows.bounded, rows.exact))
-        swapped = self._purifier.evidence(bounded, exact, rows.mask)[:, own][:, 0]
+        swapped = self._subspace.evidence(bounded, exact, rows.mask)[:, own][:, 0]
         return float((swapped > evidence).double().mean())
 
 

@@ -7,9 +7,11 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from flwr_vfl.defenses.arguments import Liars, checked
 from flwr_vfl.defenses.checkability import COSTLY
 from flwr_vfl.defenses.fitted import FittedHook
-from flwr_vfl.hooks.server import Blocks, HookContext, join
+from flwr_vfl.defenses.quarantine import Quarantine
+from flwr_vfl.hooks.server import Blocks, Hook, HookContext, join
 from flwr_vfl.models.heads import draw_seed, fit_head, mlp_head
 from flwr_vfl.models.task import Task
 from flwr_vfl.randomness import derive_generator, seeded
@@ -36,6 +38,7 @@ class _PanelHeads(nn.Module):
         self.register_buffer("slack", torch.zeros(len(panels.accused), outputs))
 
 
+@checked
 class Consensus(FittedHook):
     """Bound the liars' influence by a rule that nothing they send in training can loosen.
 
@@ -46,17 +49,26 @@ class Consensus(FittedHook):
 
     Parameters
     ----------
+    liars : int
+        How many parties may lie or be absent at once.
     overrule : str
         Where one party carries the signal, the others agree on the majority class, and overruling
         it ruins the model. So ``"auto"`` enforces only hypotheses that cost next to nothing on the
         validation rows. Certified predictions enforce all.
     """
 
-    def __init__(
-        self, liars: int = 1, overrule: Literal["auto", "always", "never"] = "auto"
-    ) -> None:
-        super().__init__()
-        self.liars, self.overrule = liars, overrule
+    liars: Liars = 1
+    overrule: Literal["auto", "always", "never"] = "auto"
+
+    corrects = True
+
+    def requires(self) -> Sequence[Hook]:
+        """Return quarantine, without which a liar could train the honest parties' bottoms."""
+        return [Quarantine()]
+
+    def tolerated_liars(self, task: Task) -> int | None:
+        """Return `liars`, unless the task has no classes to certify."""
+        return None if task.is_regression else self.liars
 
     def build(self, widths: Sequence[int], suspect: Sequence[bool], outputs: int) -> nn.Module:
         """Create a head per panel."""
@@ -66,8 +78,8 @@ class Consensus(FittedHook):
 
     def fit(self, embeddings: Blocks, context: HookContext) -> None:
         """Fit each panel's head on what its own members sent, and on nothing else."""
-        joined, strata = self.begin_fit(context.received, context)
-        mask, targets = context.received_mask, context.targets
+        mask, targets = context.available, context.targets
+        joined, strata = self.begin_fit(context.received or embeddings, mask, context)
         assert targets is not None
         self._required = required_strata(strata, context.task.kind == "multiclass")
         self._baseline = context.task.baseline(targets).to(joined)
@@ -103,6 +115,7 @@ class Consensus(FittedHook):
 
     def after_head(self, scores: Tensor, context: HookContext) -> Tensor:
         """Return the head's scores, corrected where the panels overrule it."""
+        self.place(scores)
         if not context.correct:
             return scores
         if not len(self.panels):
@@ -123,24 +136,24 @@ class Consensus(FittedHook):
                     "can steer predictions, and 0% of them can be certified."
                 )
             return scores
-        panels = self.panel_scores(context.received, context.received_mask)
+        panels = self.panel_scores(context.received, context.available)
         if context.task.is_regression:
             return self._confine(scores, panels, context)
         return self._overrule(scores, panels, context)
 
-    def _heard(self, context: HookContext) -> Tensor:
-        # Only a block's own size may silence it. If others could, a liar could silence the honest.
-        return context.received_mask & self.scaler.within_radius(join(context.received))
+    def _voting(self, context: HookContext) -> Tensor:
+        # A block loses its vote only for its own size, or a liar could take honest votes away.
+        return context.available & self.scaler.within_radius(join(context.received))
 
     def _overrule(self, scores: Tensor, panels: Tensor, context: HookContext) -> Tensor:
-        task, mask = context.task, context.received_mask
+        task, mask = context.task, context.available
         votes = task.decide(panels.flatten(0, 1)).view(panels.shape[:2])
-        heard, decided = self._heard(context), task.decide(scores)
-        holding = self.panels.verdicts(votes, heard)
+        voting, decided = self._voting(context), task.decide(scores)
+        holding = self.panels.verdicts(votes, voting)
         if task.kind == "multiclass":
-            # The purifier's drops count only where a party is absent. There the allowance is
-            # used up, so a hypothesis may include a liar.
-            unsuspected = heard & (context.mask | mask.all(1, keepdim=True))
+            # An absent party counts as one of the `liars`, so a panel may then include a real
+            # one. Only in such rows are the purifier's drops taken into account.
+            unsuspected = voting & (context.mask | mask.all(1, keepdim=True))
             support = self.panels.support(panels.detach().log_softmax(2), unsuspected)
 
         def verdicts_of(enforced: Tensor) -> Tensor:
@@ -170,7 +183,7 @@ class Consensus(FittedHook):
         return corrected(verdict)
 
     def _confine(self, scores: Tensor, panels: Tensor, context: HookContext) -> Tensor:
-        low, high = self.panels.ranges(panels, self._heard(context))
+        low, high = self.panels.ranges(panels, self._voting(context))
         slack = self._own.slack
 
         def corrected(enforced: Tensor) -> Tensor:
@@ -214,7 +227,7 @@ class Consensus(FittedHook):
         mistakes : Tensor
             ``[n, H]``, true where a hypothesis rules the true target out.
         """
-        task, targets, mask = context.task, context.targets, context.received_mask
+        task, targets, mask = context.task, context.targets, context.available
         assert targets is not None
         losses, complete = task.losses(scores, targets), mask.all(1)
         without_features = task.losses(self._baseline.expand_as(scores), targets)

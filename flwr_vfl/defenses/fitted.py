@@ -1,23 +1,24 @@
 """The base of hooks whose state is a torch module sized by the blocks."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from flwr_vfl import storage
+from flwr_vfl.errors import InputError
 from flwr_vfl.hooks.server import Blocks, Hook, HookContext, join, widths_of
 from flwr_vfl.models.heads import draw_seed
 from flwr_vfl.randomness import seeded
 from flwr_vfl.recovery.scaling import BlockScaler
 
 
+@dataclass(eq=False)
 class FittedHook(Hook):
     """A hook with a `BlockScaler` and modules of its own, which are saved and restored for it."""
 
-    scaler: BlockScaler
-
-    def __init__(self) -> None:
+    def __post_init__(self) -> None:
         self._modules = nn.ModuleDict()
         self._layout: dict[str, Tensor] = {}
 
@@ -30,9 +31,17 @@ class FittedHook(Hook):
         """Whether this was fitted in stored format 1, whose models must predict as they did."""
         return "format" not in self._layout
 
-    def begin_fit(self, embeddings: Blocks, context: HookContext) -> tuple[Tensor, Tensor]:
+    @property
+    def suspect(self) -> Tensor:
+        """``[parties]``, true for those that are not trusted."""
+        return self._layout["suspect"]
+
+    def begin_fit(
+        self, embeddings: Blocks, mask: Tensor, context: HookContext
+    ) -> tuple[Tensor, Tensor]:
         """Build the modules and fit the scaler. Return the joined blocks and the rows' strata."""
-        assert context.targets is not None
+        if context.targets is None:
+            raise InputError(f"{type(self).__name__}.fit needs a context with targets.")
         joined, strata = join(embeddings), context.task.strata(context.targets)
         self._layout = {
             "widths": torch.tensor(widths_of(embeddings)),
@@ -44,11 +53,13 @@ class FittedHook(Hook):
             self._create()
         self.place(joined)
         train = ~context.is_validation
-        self.scaler.fit(joined[train], context.received_mask[train], strata[train])
+        self.scaler.fit(joined[train], mask[train], strata[train])
         return joined, strata
 
     def place(self, like: Tensor) -> None:
         """Move the modules to the dtype and device of `like`."""
+        if not self._layout:
+            raise InputError(f"{type(self).__name__} is not fitted. Call its fit first.")
         centre = self.scaler.centre
         if (centre.dtype, centre.device) != (like.dtype, like.device):
             self._modules.to(like)

@@ -1,173 +1,157 @@
-"""RVFR's Stages 2 and 3 as the default defence runs them."""
+"""RVFR's Stage 3 (Eq. 12 to 14 of the paper): remove what lies off the learned subspace."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import torch
-from torch import Tensor, nn
+from pydantic import PositiveInt
+from torch import Tensor
 
-from flwr_vfl.defenses.checkability import find_uncheckable
-from flwr_vfl.defenses.fitted import FittedHook
-from flwr_vfl.hooks.server import Blocks, HookContext, join, split_like
-from flwr_vfl.models.heads import feature_scale
+from flwr_vfl.defenses.arguments import Liars, checked
+from flwr_vfl.defenses.limits import PartyLimits
+from flwr_vfl.defenses.recovery import AutoencoderRecovery
+from flwr_vfl.errors import InputError
+from flwr_vfl.hooks.pipeline import missing_stage
+from flwr_vfl.hooks.server import Blocks, Hook, HookContext, join, split_like, widths_of
 from flwr_vfl.recovery.blocks import expand_mask
-from flwr_vfl.recovery.envelope import Envelope
-from flwr_vfl.recovery.search import SearchPurifier
+from flwr_vfl.recovery.descent import purify
+from flwr_vfl.recovery.search import BlockSearch
 
-_FALSE_ALARMS = 0.02
-_PRACTICE_SHARE = 0.2
-_CRUDE_FACTOR, _MOST_MISSED = 100, 0.1
+_HIDDEN_SHARE = 0.2
 
 
-class _Limits(nn.Module):
-    """What each party is held to.
-
-    Attributes
-    ----------
-    checkable : Tensor
-        ``[M]``, true for the parties that the others can check.
-    gains : Tensor
-        ``[D]``, the factors that turn standardised embeddings into the head's features.
-    """
-
-    checkable: Tensor
-    gains: Tensor
-
-    def __init__(self, widths: Sequence[int]) -> None:
-        super().__init__()
-        self.envelope = Envelope(widths)
-        self.register_buffer("checkable", torch.zeros(len(widths), dtype=torch.bool))
-        self.register_buffer("gains", torch.ones(sum(widths)))
-
-
-class SearchPurification(FittedHook):
-    """Drop the blocks that the evidence speaks against, and fill in all that are not there.
-
-    Any untrusted block is dropped outside its party's `Envelope`. A party that the others can
-    check is also bounded, and dropped where they contradict it whichever of them may be lying.
+@checked
+class Purification(Hook):
+    """Replace the blocks that the evidence speaks against, using an earlier `AutoencoderRecovery`.
 
     Parameters
     ----------
     liars : int
-        The most blocks to drop from a row on the other parties' word.
+        For the search, the most blocks to drop from a row on the other parties' evidence.
+    method : str
+        ``"search"`` solves Eq. 13, after the ``"masked"`` recovery. It drops any untrusted block
+        that lies far outside its party's training embeddings. A party that the others can check is
+        also bounded, and dropped where they contradict it whichever of them may be lying.
+        ``"descent"`` is the paper's gradient descent on Eq. 14, after the other two recoveries.
+    steps : int, optional
+        The steps of descent. The paper takes 2. By default it runs to convergence.
     """
 
-    def __init__(self, liars: int = 1) -> None:
-        super().__init__()
-        self.liars = liars
+    liars: Liars = 1
+    method: Literal["search", "descent"] = "search"
+    steps: PositiveInt | None = None
 
-    def build(self, widths: Sequence[int], suspect: Sequence[bool], outputs: int) -> nn.Module:
-        """Create the purifier."""
-        self.purifier = SearchPurifier(widths, suspect, self.liars, not self.is_format_1)
-        self._suspect = torch.tensor(suspect)
-        if not self.is_format_1:
-            self.limits = self.purifier.limits = _Limits(widths)
-        return self.purifier
+    def __post_init__(self) -> None:
+        # A model of stored format 1 has no limits, and drops whatever the search finds.
+        self.limits: PartyLimits | None = None
+
+    @property
+    def corrects(self) -> bool:  # type: ignore[override]
+        """Whether it can leave its corrections out. Descent changes every row."""
+        return self.method == "search"
+
+    def requires(self) -> Sequence[Hook]:
+        """Return the recovery that this method works on."""
+        return [AutoencoderRecovery("masked" if self.method == "search" else "robust")]
 
     @torch.no_grad()
     def fit(self, embeddings: Blocks, context: HookContext) -> None:
-        """Fit on the training rows. The validation rows set the thresholds and who is checked."""
-        joined, strata = self.begin_fit(embeddings, context)
-        bounded, exact, mask = self._views(joined, context.mask)
-        self.purifier.fit(
-            bounded,
-            exact,
-            mask,
-            held_out=context.is_validation,
-            strata=strata,
-            false_alarms=_FALSE_ALARMS,
-            generator=context.generator,
-        )
-        self.purifier.requires_grad_(False)
-        train, widths = ~context.is_validation, self.purifier.widths
-        self.limits.envelope.fit(joined[train], mask[train])
-        blocks = zip(joined[train].split(widths, 1), mask[train].T, strict=True)
-        scales = [feature_scale(block[held], context.task) for block, held in blocks]
-        gains = self.scaler.spread / torch.cat(scales)
-        with torch.enable_grad():
-            reasons = find_uncheckable(self.purifier, bounded, exact, gains, context)
-        if not self.liars:
-            untrusted = (party for party in context.parties if party not in context.trusted)
-            reasons = dict.fromkeys(untrusted, "liars is 0")
-        context.findings["not_checked"] = reasons
-        context.notes += self._too_wide(joined[context.is_validation], context)
-        checkable = self._suspect & torch.tensor([p not in reasons for p in context.parties])
-        self.limits.checkable.copy_(checkable)
-        if context.task.kind != "binary":
-            # Poisoned rows could inflate the plain scale of a block that is bounded anyway.
-            gains = gains.masked_fill(expand_mask(self.limits.checkable, widths), 1)
-        self.limits.gains.copy_(gains)
-
-    def _too_wide(self, held_out: Tensor, context: HookContext) -> list[str]:
-        """Return a warning for each party whose envelope would let a crude lie pass."""
-        held = context.mask[context.is_validation] & self._suspect.to(context.device)
-        missed = ((self.limits.envelope(_CRUDE_FACTOR * held_out) <= 1) & held).sum(0) / held.sum(0)
-        return [
-            f"Warning: some of the training embeddings of '{party}' are so large that a lie of "
-            f"{_CRUDE_FACTOR} times the usual size would pass on {share:.0%} of its rows. Ask it "
-            "to check its data for extreme values, and train again."
-            for party, share in zip(context.parties, missed.tolist(), strict=True)
-            if share > _MOST_MISSED and party in context.findings["not_checked"]
-        ]
+        """Learn each party's envelope, and on the validation rows who can be checked."""
+        recovery = self._recovery(context)
+        if self.method == "search":
+            joined = join(embeddings)
+            self.limits = PartyLimits(widths_of(embeddings)).to(joined)
+            self.limits.fit(joined, recovery, self._search(recovery), context)
 
     def before_head(self, embeddings: Blocks, context: HookContext) -> Blocks:
-        """Return the purified features, and name the parties whose blocks were dropped."""
-        joined = join(embeddings)
-        bounded, exact, mask = self._views(joined, context.mask)
+        """Return standardised, purified features. The search names the parties that it drops."""
+        recovery, joined, mask = self._recovery(context), join(embeddings), context.mask
+        bounded, exact = recovery.standardise(joined, mask)
+        if self.method == "descent":
+            start, recovery.low_rank = recovery.low_rank, None
+            widths, autoencoder = widths_of(embeddings), recovery.autoencoder
+            purified = purify(autoencoder, exact, widths, mask, steps=self.steps, start=start)
+            return split_like(purified, embeddings)
+        limits = self._limits(recovery, joined)
         if context.correct:
-            dropped = self._find(joined, bounded, exact, mask)
-            context.mask, context.suspects = mask & ~dropped, context.suspects | dropped
-        kept = context.mask & ~_practice(context) if context.phase == "fit" else context.mask
-        features = self.purifier.fill(bounded, kept)
-        if not self.is_format_1:
-            unbounded = kept & ~self.limits.checkable if context.correct else kept
-            features = exact.where(expand_mask(unbounded, self.purifier.widths), features)
-            features = features * self.limits.gains
+            context.drop(self._find(recovery, joined, mask))
+        kept = context.mask & ~_hide_at_random(context) if context.phase == "fit" else context.mask
+        features = recovery.subspace.fill(bounded, kept)
+        if limits is not None:
+            unbounded = kept & ~limits.checkable if context.correct else kept
+            features = exact.where(expand_mask(unbounded, recovery.scaler.widths), features)
+            features = features * limits.gains
         return split_like(features, embeddings)
 
-    def evidence(self, embeddings: Blocks, mask: Tensor) -> Tensor:
-        """Return the evidence ``[rows, parties]`` against each block. Above 1 is an alarm."""
-        joined = join(embeddings)
-        views = self._views(joined, mask)
-        if self.is_format_1:
-            return self.purifier.evidence(*views)
-        evidence: Tensor = self.limits.envelope(joined) * mask
-        if self.limits.checkable.any():
-            contradiction = self.purifier.corroborated_evidence(*views) * self.limits.checkable
-            evidence = torch.maximum(evidence, contradiction)
+    def evidence(self, embeddings: Blocks, context: HookContext) -> Tensor:
+        """Return the search's evidence ``[rows, parties]`` against each block. Above 1 is an alarm.
+
+        The recovery must have run on `context`.
+        """
+        recovery, joined, mask = self._recovery(context), join(embeddings), context.available
+        views, limits = recovery.standardise(joined, mask), self._limits(recovery, joined)
+        if limits is None:
+            return recovery.subspace.evidence(*views, mask)
+        evidence: Tensor = limits.envelope(joined) * mask
+        if limits.checkable.any():
+            contradiction = self._search(recovery).corroborated_evidence(*views, mask)
+            evidence = torch.maximum(evidence, contradiction * limits.checkable)
         return evidence
 
+    def state_dict(self) -> dict[str, Tensor]:
+        """Return each party's limits."""
+        if self.limits is None:
+            return {}
+        return {"widths": torch.tensor(self.limits.widths), **self.limits.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Restore what `state_dict` returned."""
+        weights = dict(state)
+        self.limits = PartyLimits(weights.pop("widths").tolist())
+        self.limits.load_state_dict(weights, assign=True)
+
+    def _recovery(self, context: HookContext) -> AutoencoderRecovery:
+        recovery = context.stages.get(AutoencoderRecovery.__name__)
+        if not isinstance(recovery, AutoencoderRecovery) or (
+            (recovery.method == "masked") != (self.method == "search")
+        ):
+            raise missing_stage(self, self.requires()[0])
+        return recovery
+
+    def _limits(self, recovery: AutoencoderRecovery, like: Tensor) -> PartyLimits | None:
+        if self.limits is None and not recovery.is_format_1:
+            raise InputError("Purification is not fitted. Call its fit first.")
+        return self.limits and self.limits.to(like)
+
+    def _search(self, recovery: AutoencoderRecovery) -> BlockSearch:
+        return BlockSearch(recovery.subspace, recovery.suspect.tolist(), self.liars)
+
     @torch.no_grad()
-    def _find(self, joined: Tensor, bounded: Tensor, exact: Tensor, mask: Tensor) -> Tensor:
+    def _find(self, recovery: AutoencoderRecovery, joined: Tensor, mask: Tensor) -> Tensor:
         """Return ``[rows, parties]``, true for the blocks to drop."""
-        if self.is_format_1:
-            return self._search(joined, bounded, exact, mask)
-        outside: Tensor = mask & self._suspect.to(mask.device) & (self.limits.envelope(joined) > 1)
-        if not self.limits.checkable.any():
-            return outside
-        bounded, exact, mask = self._views(joined, mask & ~outside)
-        # The search may blame any untrusted party, or a liar that nobody can check would shift
-        # the blame to one that they can.
-        found = self._search(joined, bounded, exact, mask) & self.limits.checkable
-        rows = found.any(1)
-        found[rows] &= (
-            self.purifier.corroborated_evidence(bounded[rows], exact[rows], mask[rows]) > 1
-        )
+        outside, limits = torch.zeros_like(mask), self.limits
+        if limits is not None:
+            outside |= mask & recovery.suspect.to(mask.device) & (limits.envelope(joined) > 1)
+            if not limits.checkable.any():
+                return outside
+        search, mask = self._search(recovery), mask & ~outside
+        bounded, exact = recovery.standardise(joined, mask)
+        # Nothing can predict a row's only block, so only its size speaks against it.
+        doubtful = (mask.sum(1, keepdim=True) > 1) | ~recovery.scaler.within_radius(joined)
+        found = search.find(bounded, exact, mask) & doubtful
+        if limits is not None:
+            # The search may blame any untrusted party, or a liar that nobody can check would
+            # shift the blame to one that they can.
+            found &= limits.checkable
+            rows = found.any(1)
+            found[rows] &= search.corroborated_evidence(bounded[rows], exact[rows], mask[rows]) > 1
         return outside | found
 
-    def _search(self, joined: Tensor, bounded: Tensor, exact: Tensor, mask: Tensor) -> Tensor:
-        # Nothing can predict a row's only block, so only its size speaks against it.
-        doubtful = (mask.sum(1, keepdim=True) > 1) | ~self.scaler.within_radius(joined)
-        return self.purifier.find(bounded, exact, mask) & doubtful
 
-    def _views(self, joined: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        self.place(joined)
-        return self.scaler(joined, mask), self.scaler.standardise(joined, mask), mask
-
-
-def _practice(context: HookContext) -> Tensor:
+def _hide_at_random(context: HookContext) -> Tensor:
     """Choose a block to fill in on some training rows, so that the head learns to do without."""
     rows, parties = context.mask.shape
     chosen = torch.randint(parties, (rows, 1), generator=context.generator) == torch.arange(parties)
-    chosen &= torch.rand(rows, 1, generator=context.generator) < _PRACTICE_SHARE
+    chosen &= torch.rand(rows, 1, generator=context.generator) < _HIDDEN_SHARE
     spare = (context.mask.sum(1) > 1) & ~context.is_validation
     return chosen.to(context.device) & spare[:, None]

@@ -7,6 +7,7 @@ from torch import Tensor
 from flwr_vfl import storage
 from flwr_vfl.errors import InputError
 from flwr_vfl.hooks.server import Blocks, Hook, HookContext, masked
+from flwr_vfl.models.task import Task
 
 
 class Pipeline:
@@ -14,6 +15,20 @@ class Pipeline:
 
     def __init__(self, hooks: Sequence[Hook]) -> None:
         self.hooks = list(hooks)
+        for index, hook in enumerate(self.hooks):
+            for stage in hook.requires():
+                if not any(isinstance(earlier, type(stage)) for earlier in self.hooks[:index]):
+                    raise missing_stage(hook, stage)
+
+    @property
+    def names(self) -> list[str]:
+        """Each hook's class name."""
+        return [type(hook).__name__ for hook in self.hooks]
+
+    def tolerated_liars(self, task: Task) -> int | None:
+        """Return how many liars the certificates allow for, or None if no hook gives any."""
+        counts = [n for hook in self.hooks if (n := hook.tolerated_liars(task)) is not None]
+        return counts[-1] if counts else None
 
     @property
     def changes_features(self) -> bool:
@@ -69,6 +84,14 @@ class Pipeline:
         for index, hook in enumerate(self.hooks):
             if own := storage.unnest(f"hooks/{index}", state):
                 hook.load_state_dict(own)
+
+
+def missing_stage(hook: Hook, stage: Hook) -> InputError:
+    """Return the error for a `hook` that has no `stage` before it."""
+    return InputError(
+        f"{type(hook).__name__} needs {type(stage).__name__} before it. Put {stage!r} earlier in "
+        "the list of hooks."
+    )
 
 
 def _changed(

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -27,7 +27,8 @@ class HookContext:
         final head fitted, and ``"predict"``.
     mask : Tensor
         ``[rows, parties]``, true where a block is present. An absent block holds zeros. A hook
-        that distrusts a block assigns a new mask, which blanks it only in `Hook.on_embeddings`.
+        that distrusts a block assigns a new mask, and all later hooks treat it as absent. The
+        block is set to zero only if that happens in `Hook.on_embeddings`.
     rows : Tensor
         The rows' positions among the job's ids, sorted. Empty when predicting.
     targets : Tensor, optional
@@ -40,6 +41,10 @@ class HookContext:
         Seeded from the label holder's secret while training and fitting, and then by a constant.
     received, received_mask
         The blocks and the mask as they came, before any hook.
+    dropped : Tensor
+        ``[rows, parties]``, the blocks that `drop` took out of `mask`.
+    stages : dict
+        By class name, the hooks that have run on these rows and that a later one builds on.
     suspects : Tensor
         ``[rows, parties]``. Assign a new one to name parties in the predictions.
     certify : bool
@@ -70,10 +75,28 @@ class HookContext:
     findings: dict[str, Any] = field(default_factory=dict)
     received_mask: Tensor = field(init=False)
     suspects: Tensor = field(init=False)
+    dropped: Tensor = field(init=False)
+    stages: dict[str, "Hook"] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
         self.received_mask = self.mask
-        self.suspects = torch.zeros_like(self.mask)
+        self.suspects, self.dropped = torch.zeros_like(self.mask), torch.zeros_like(self.mask)
+        if not len(self.is_validation):
+            self.is_validation = self.mask.new_zeros(len(self.mask))
+
+    def drop(self, blocks: Tensor) -> None:
+        """Mask `blocks` ``[rows, parties]`` on other parties' evidence, and name them as suspects.
+
+        They stay `available`, because a certificate must not depend on a verdict that a liar could
+        have caused.
+        """
+        self.dropped = self.dropped | (blocks & self.mask)
+        self.mask, self.suspects = self.mask & ~blocks, self.suspects | blocks
+
+    @property
+    def available(self) -> Tensor:
+        """``[rows, parties]``: the blocks that came, less those that a hook declared absent."""
+        return self.received_mask & (self.mask | self.dropped)
 
     @property
     def device(self) -> torch.device:
@@ -82,7 +105,23 @@ class HookContext:
 
 
 class Hook:
-    """Base class of the label holder's hooks. Override what you need; return new tensors."""
+    """Base class of the label holder's hooks. Override what you need; return new tensors.
+
+    Attributes
+    ----------
+    corrects : bool
+        Whether it leaves its corrections out when `HookContext.correct` is false.
+    """
+
+    corrects: ClassVar[bool] = False
+
+    def requires(self) -> Sequence["Hook"]:
+        """Return an example of each kind of hook that must come earlier in the list."""
+        return ()
+
+    def tolerated_liars(self, task: Task) -> int | None:
+        """Return how many liars its certificates allow for, or None if it gives none."""
+        return None
 
     def teams(self, parties: Sequence[str]) -> list[list[str]] | None:
         """Say which parties train together under one head. None leaves it to other hooks."""

@@ -81,13 +81,14 @@ class Job(StrategySettings, RayOptions):
         return cls.parse(merged(values, _given(overrides)), str(path))
 
     @classmethod
-    def from_context(cls, context: Context, nodes: int) -> Self:
+    def from_context(cls, context: Context, nodes: int, **settings: Any) -> Self:
         """Return the job of a simulated ``flwr run`` on `nodes` nodes.
 
         The run config's ``job`` names a job file; without one the job is scikit-learn's digits,
-        cut into one part per node. Its other keys that are not empty override the job's.
+        cut into one part per node. Its other keys that are not empty override `settings`,
+        which override the job's.
         """
-        overrides = _given({k: v for k, v in context.run_config.items() if v != ""})
+        overrides = _given(settings | {k: v for k, v in context.run_config.items() if v != ""})
         if path := overrides.pop("job", None):
             job = cls.load(path, **overrides)
         else:

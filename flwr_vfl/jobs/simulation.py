@@ -15,7 +15,7 @@ from flwr_vfl.clients.settings import PartySettings
 from flwr_vfl.clients.store import Store
 from flwr_vfl.errors import InputError, PartyError
 from flwr_vfl.jobs.job import Job, secret_of
-from flwr_vfl.protocol.refusals import RefusedError
+from flwr_vfl.protocol.refusals import Refusal, RefusedError
 from flwr_vfl.runtimes.local import LocalGrid
 
 if TYPE_CHECKING:
@@ -76,16 +76,14 @@ def about_party(name: str, problem: str) -> str:
     return f"Party '{name}': {problem}{where if _PARTY_KEY.search(problem) else ''}"
 
 
-def _with_detail(error: PartyError, detail: str) -> PartyError:
-    if not detail.startswith("Traceback"):
-        return PartyError(about_party(error.party, detail), error.party, error.code)
+def _with_detail(error: PartyError, entry: Mapping[str, str]) -> PartyError:
+    """Return `error` with what the party's log `entry` says about it."""
+    if error.code != Refusal.FAILED.name:
+        return PartyError(about_party(error.party, entry["detail"]), error.party, error.code)
     # Most often it is the user's own module or hook, and a failed first run leaves no log behind.
-    lines = detail.splitlines()
-    last = max(number for number, line in enumerate(lines) if line.startswith('  File "'))
-    cause = " ".join(line for line in lines[last:] if not line.startswith(" "))
-    message = f"Party '{error.party}' failed with {cause} ({lines[last].strip()})"
+    message = f"Party '{error.party}' failed with {entry['cause']}"
     failure = PartyError(message, error.party, error.code)
-    failure.add_note(detail)
+    failure.add_note(entry["detail"])
     return failure
 
 
@@ -104,8 +102,7 @@ def own_logs(stores: Mapping[str, Store]) -> Iterator[list[str]]:
         party = error.party
         refusals = stores[party].read_log("refusal", offsets[party]) if party in stores else []
         if refusals and refusals[-1]["code"] == error.code:
-            detail = refusals[-1]["detail"].strip()
-            raise _with_detail(error, detail) from None
+            raise _with_detail(error, refusals[-1]) from None
         raise
     for name, store in stores.items():
         notes += [f"{name}: {entry['text']}" for entry in store.read_log("note", offsets[name])]

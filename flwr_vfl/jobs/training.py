@@ -1,12 +1,15 @@
 """Train a job on this machine, or on Ray."""
 
+import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from flwr.app import ArrayRecord, MetricRecord
 from flwr.serverapp import Grid
+from pydantic_core import to_json
 
 from flwr_vfl import storage
 from flwr_vfl.clients.model import Record
@@ -23,14 +26,22 @@ from flwr_vfl.jobs.simulation import (
     simulated_party_app,
 )
 from flwr_vfl.runtimes.ray_simulation import ray_grid
-from flwr_vfl.strategies.model import is_finished, model_folder
-from flwr_vfl.strategies.setup import NO_MATCH
+from flwr_vfl.strategies.model import CHECKPOINT, is_finished, model_folder
+from flwr_vfl.strategies.setup import NoMatchError
+
+EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
 
 _WORTH_EXPLAINING = 0.01
 
 
 def train(
-    *, labels: object, target: Any, parties: Mapping[str, object], out: str | Path, **settings: Any
+    *,
+    labels: object,
+    target: Any,
+    parties: Mapping[str, object],
+    out: str | Path,
+    evaluate_fn: EvaluateFn | None = None,
+    **settings: Any,
 ) -> dict[str, Any]:
     """Train a model with every side simulated, and return its metrics.
 
@@ -44,6 +55,8 @@ def train(
         By name, each party's data, or a `Party` with its data and its own settings.
     out : path
         The folder for the model. An unfinished training in it is resumed.
+    evaluate_fn : callable, optional
+        As for `VerticalStrategy.start`. What it returns is listed under ``evaluations``.
     **settings
         Any other key of a job, as in ``docs/settings.md``.
 
@@ -53,10 +66,12 @@ def train(
         With the cause and the fix, if a file or a setting cannot be used.
     """
     given = {"labels": labels, "target": target, "parties": parties, "out": out}
-    return run_job(Job.parse(given | settings, "train()"))
+    return run_job(Job.parse(given | settings, "train()"), evaluate_fn=evaluate_fn)
 
 
-def run_job(job: Job, grid: Grid | None = None) -> dict[str, Any]:
+def run_job(
+    job: Job, grid: Grid | None = None, evaluate_fn: EvaluateFn | None = None
+) -> dict[str, Any]:
     """Train `job`, write ``metrics.json`` and ``job.json``, and return the metrics."""
     job = job.model_copy(update={"out": job.out.expanduser().absolute()})
     stores = {name: party_store(job.out, name) for name in job.names}
@@ -74,11 +89,16 @@ def run_job(job: Job, grid: Grid | None = None) -> dict[str, Any]:
         strategy.after_saving = write_reports
         try:
             with _grid_of(job) if grid is None else nullcontext(grid) as parties:
-                strategy.start(parties, num_rounds=job.rounds, timeout=job.timeout)
-        except PartyError as error:
-            if error.code == NO_MATCH:
-                raise _no_match(job, error) from None
-            raise
+                result = strategy.start(
+                    parties, None, job.rounds, job.timeout, evaluate_fn=evaluate_fn
+                )
+        except NoMatchError as error:
+            raise _no_match(job, error) from None
+        if evaluations := result.evaluate_metrics_serverapp:
+            entries = [{"round": number, **scores} for number, scores in evaluations.items()]
+            # JSON has no NaN, and this way the file and the result stay equal.
+            strategy.metrics["evaluations"] = json.loads(to_json(entries, inf_nan_mode="null"))
+            storage.save_json(job.out / "metrics.json", "metrics", strategy.metrics)
     return strategy.metrics
 
 
@@ -99,7 +119,7 @@ def _output_folder(job: Job) -> Iterator[None]:
         raise InputError(f"Cannot use {out}: {error.strerror}. Choose another folder.") from None
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Choose a folder for the output.")
-    lock, checkpoint = out / ".training.lock", folder / "checkpoint.safetensors"
+    lock, checkpoint = out / ".training.lock", folder / CHECKPOINT
     if not lock.exists():
         _check_folder(job)  # Before the lock too, so that a refusal leaves no file behind.
     with storage.locked(lock, f"Another training is writing {out}. Choose another folder."):
@@ -121,7 +141,7 @@ def _output_folder(job: Job) -> Iterator[None]:
 def _check_folder(job: Job) -> None:
     """Refuse an output folder that has a model, or a training that this job cannot resume."""
     out, folder = job.out, model_folder(job.out / "server", job.model)
-    if (checkpoint := folder / "checkpoint.safetensors").exists():
+    if (checkpoint := folder / CHECKPOINT).exists():
         _check_parties_unchanged(job, storage.load(checkpoint, "checkpoint")[0]["model"])
     elif is_finished(folder) or (out / "metrics.json").exists():
         raise InputError(f"{out} already holds a model. Choose another folder, or remove it.")
@@ -149,9 +169,9 @@ def _explain(job: Job, name: str) -> tuple[str, str | None]:
     return table.name, explain_mismatch(read_labels(job.labels, job).table, table)
 
 
-def _no_match(job: Job, error: PartyError) -> PartyError:
+def _no_match(job: Job, error: NoMatchError) -> PartyError:
     file, why = _explain(job, error.party)
-    message = f"{str(error).partition(' Check that')[0]} {why}" if why else str(error)
+    message = f"{error.finding} {why}" if why else str(error)
     return PartyError(f"{file}: {message}", error.party, error.code)
 
 

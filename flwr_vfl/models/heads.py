@@ -1,6 +1,8 @@
 """Heads, and fitting one on embeddings that no longer change."""
 
 import copy
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +23,49 @@ _BINARY_NOISE = 0.8
 _BINARY_FEATURE_SIZE = 0.025, 0.125
 _STEPS_BETWEEN_CHECKS, _EARLY_STEPS = 25, 10
 _MAX_STEPS_BETWEEN_CHECKS = 150
+
+
+class Head(nn.Module):
+    """Base class of a head that is told the blocks' widths and which of them are present.
+
+    Override ``forward(features, mask)``. It gets the blocks side by side, ``[rows, sum of
+    widths]``, and the mask ``[rows, parties]``, and returns scores ``[rows, outputs]``.
+
+    Parameters
+    ----------
+    widths : mapping
+        Each party's width, in the order of the blocks.
+    outputs : int
+        One per class, two for a binary task, or one per regression target.
+    """
+
+    def __init__(self, widths: Mapping[str, int], outputs: int) -> None:
+        super().__init__()
+        self.widths, self.outputs = dict(widths), outputs
+
+
+class Examples(NamedTuple):
+    """Rows for a head: features ``[n, D]``, targets, and for a `Head` the mask ``[n, M]``."""
+
+    features: Tensor
+    targets: Tensor
+    mask: Tensor | None = None
+
+    def take(self, rows: Tensor) -> "Examples":
+        """Return some of the rows."""
+        mask = None if self.mask is None else self.mask[rows]
+        return Examples(self.features[rows], self.targets[rows], mask)
+
+
+def head_inputs(head: nn.Module, features: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
+    """Return the arguments of `head`. Only a `Head` takes the mask."""
+    return (features, mask) if isinstance(head, Head) and mask is not None else (features,)
+
+
+def measure_risk(head: nn.Module, task: Task, rows: Examples) -> float:
+    """Return the figure that early stopping minimises."""
+    scores = forward_frozen(head, *head_inputs(head, rows.features, rows.mask))
+    return task.risk(scores, rows.targets)
 
 
 def mlp_head(inputs: int, outputs: int, hidden: int | None = None) -> nn.Module:
@@ -44,14 +89,15 @@ def feature_scale(block: Tensor, task: Task) -> Tensor:
 def fit_head(
     head: nn.Module,
     task: Task,
-    train: tuple[Tensor, Tensor],
-    validation: tuple[Tensor, Tensor],
+    train: Examples | tuple[Tensor, Tensor],
+    validation: Examples | tuple[Tensor, Tensor],
     generator: torch.Generator,
     *,
     checks: int = 12,
 ) -> None:
     """Fit `head` on ``(features, targets)``, and leave it in its best state on `validation`."""
-    features = train[0]
+    train, validation = Examples(*train), Examples(*validation)
+    features = train.features
     optimizer = build_optimizer(head, "adam", 3e-3)
     best_loss, best_state = torch.inf, None
     size = batch_size_for(len(features))
@@ -69,8 +115,8 @@ def fit_head(
             stride = _EARLY_STEPS if task.is_regression and not check else len(batches)
             for start in range(0, len(batches), max(1, stride)):
                 step_head(head, optimizer, task, train, batches[start : start + stride], noise)
-                if len(validation[0]):
-                    loss = task.risk(forward_frozen(head, validation[0]), validation[1])
+                if len(validation.features):
+                    loss = measure_risk(head, task, validation)
                     if loss < best_loss:
                         best_loss, best_state = loss, copy.deepcopy(head.state_dict())
     if best_state is not None:
@@ -82,21 +128,21 @@ def step_head(
     head: nn.Module,
     optimizer: torch.optim.Optimizer,
     task: Task,
-    train: tuple[Tensor, Tensor],
+    train: Examples,
     batches: list[Tensor],
     noise: float = 0.0,
 ) -> None:
-    """Take one optimiser step per batch of ``(features, targets)``.
+    """Take one optimiser step per batch.
 
     `noise` is the deviation of Gaussian noise to add to the features.
     """
-    features, targets = train
     for batch in batches:
-        inputs = features[batch]
+        inputs, targets, mask = train.take(batch)
         if noise:
             inputs = inputs + noise * torch.randn_like(inputs)
         optimizer.zero_grad()
-        task.losses(forward_training(head, inputs), targets[batch]).mean().backward()
+        scores = forward_training(head, *head_inputs(head, inputs, mask))
+        task.losses(scores, targets).mean().backward()
         optimizer.step()
 
 

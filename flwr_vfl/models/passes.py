@@ -14,31 +14,32 @@ from flwr_vfl.storage import nest, unnest
 _MOST_PASSES = 12
 
 
-def forward_training(module: nn.Module, inputs: Tensor) -> Tensor:
+def forward_training(module: nn.Module, inputs: Tensor, *more: Tensor) -> Tensor:
     """Run a training pass. One row has no batch statistics, so it uses the running ones."""
     if not module.training:
         module.train()
     norms = [m for m in module.modules() if isinstance(m, _BatchNorm)] if len(inputs) == 1 else []
     for norm in norms:
         norm.eval()
-    outputs: Tensor = module(inputs)
+    outputs: Tensor = module(inputs, *more)
     for norm in norms:
         norm.train()
     return outputs
 
 
 @torch.no_grad()
-def forward_frozen(module: nn.Module, inputs: Tensor) -> Tensor:
+def forward_frozen(module: nn.Module, inputs: Tensor, *more: Tensor) -> Tensor:
     """Run an evaluation pass over any number of rows, a few at a time."""
     module.eval()
     rows = max(64, min(4096, 2**19 // max(1, math.prod(inputs.shape[1:]))))
-    return torch.cat([module(chunk) for chunk in inputs.split(rows)])
+    chunks = zip(*(part.split(rows) for part in (inputs, *more)), strict=True)
+    return torch.cat([module(*chunk) for chunk in chunks])
 
 
-def output_width(module: nn.Module, example: Tensor, what: str) -> int:
+def output_width(module: nn.Module, example: Tensor, what: str, *more: Tensor) -> int:
     """Check up front that `module` maps rows like `example` to vectors, and return their width."""
     try:
-        outputs = forward_frozen(module, example)
+        outputs = forward_frozen(module, example, *more)
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
         raise InputError(
             f"The {what} cannot take rows of shape {tuple(example.shape[1:])}: {error}. Size its "

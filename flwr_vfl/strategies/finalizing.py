@@ -15,56 +15,57 @@ from flwr_vfl.randomness import derive_generator, derive_key
 from flwr_vfl.strategies.diagnostics import describe_checks
 from flwr_vfl.strategies.frozen import Embedded, fit_final
 from flwr_vfl.strategies.model import Manifest, ServerModel
-from flwr_vfl.strategies.session import Session
 from flwr_vfl.strategies.settings import OWN_FEATURES
+from flwr_vfl.strategies.state import TrainingState
 from flwr_vfl.strategies.summary import score_model
 
 
-def close_training(
-    session: Session, replies: Mapping[str, Embeddings], absent: Mapping[str, str]
+def finalize(
+    state: TrainingState, replies: Mapping[str, Embeddings]
 ) -> tuple[ServerModel, dict[str, Any]]:
     """Fit the final model on the replies to ``Finish``, and return it with its metrics."""
-    room, rows = session.room, session.room.rows
-    data = _gather(session, replies, absent)
-    parties, key = list(data.blocks), derive_key(room.secret, "frozen")
-    whole, team = parties == session.parties, session.teams[0]
+    plan, rows = state.plan, state.plan.rows
+    data = _gather(state, replies)
+    parties, key = list(data.blocks), derive_key(plan.secret, "frozen")
+    whole, team = parties == state.overlap.parties, state.teams[0]
     # The head that trained the parties is the model only if it saw what the model will see.
-    keep = whole and len(session.teams) == 1 and not room.pipeline.changes_features
-    keep = keep and room.settings.label_epsilon is None
-    head = team.best_head() if keep else session.head if whole else session.fresh_head(parties)
+    keep = whole and len(state.teams) == 1 and not plan.pipeline.changes_features
+    keep = keep and plan.settings.label_epsilon is None
+    head = team.best_head() if keep else state.head if whole else state.fresh_head(parties)
     manifest = Manifest(
-        model=session.model,
-        digest=session.digest,
+        model=plan.model,
+        digest=plan.digest,
         parties=parties,
-        widths=[room.screen.widths[party] for party in parties],
+        widths=[state.validator.widths[party] for party in parties],
         weights={party: replies[party].weights for party in parties if party != OWN_FEATURES},
         target=rows.labels.target.state(),
-        settings=room.settings.stored(),
-        preprocessing=session.preprocessing,
+        settings=plan.settings.stored(),
+        preprocessing=state.own.preprocessing if state.own else None,
+        hooks=plan.pipeline.names,
     )
-    baseline = rows.task.baseline(data.part(TRAIN).targets).to(room.screen.like)
+    baseline = rows.task.baseline(data.part(TRAIN).targets).to(state.validator.like)
     tensors = {"baseline": baseline, "scale": rows.scale}
-    tensors |= storage.nest("own", session.own.bottom.state_dict() if session.own else {})
-    model = ServerModel(manifest, room.settings, rows.task, head, room.pipeline, tensors)
+    tensors |= storage.nest(
+        "own", state.own.schedule.model.learner.module.state_dict() if state.own else {}
+    )
+    model = ServerModel(manifest, plan.settings, rows.task, head, plan.pipeline, tensors)
     context = fit_final(model, data, key, refit=not keep)
-    data.save_sample(session.folder, derive_generator(key, "sample"))
-    _write_suspects(session, context)
+    data.save_sample(plan.folder, derive_generator(key, "sample"))
+    _write_suspects(state, context)
     scores, warnings = score_model(model, data, key)
     context.notes += warnings
-    return model, _metrics(session, data, context, scores, absent)
+    return model, _metrics(state, data, context, scores)
 
 
-def _gather(
-    session: Session, replies: Mapping[str, Embeddings], absent: Mapping[str, str]
-) -> Embedded:
+def _gather(state: TrainingState, replies: Mapping[str, Embeddings]) -> Embedded:
     """Return the final embeddings of the parties that sent any usable training row."""
-    rows, screen = session.room.rows, session.room.screen
-    parties = [party for party in session.parties if party not in absent]
+    rows, overlap, validator = state.plan.rows, state.overlap, state.validator
+    parties = [party for party in state.overlap.parties if party not in state.log.absent]
     while set(parties) - {OWN_FEATURES}:
-        order = rows.in_order(parties)
+        order = overlap.in_order(parties)
         sent = {party: reply.embeddings for party, reply in replies.items()}
-        before = screen.invalid.copy()
-        blocks, mask = screen.place(sent, parties, rows.holders(parties, order))
+        before = validator.invalid.copy()
+        blocks, mask = validator.place(sent, parties, overlap.holders(parties, order))
         aligned = (
             tensor.to(mask.device) for tensor in (rows.targets[order], rows.split[order], order)
         )
@@ -74,36 +75,37 @@ def _gather(
             return data
         parties = [party for party in parties if usable[party]]
         for party in parties:
-            screen.invalid[party] = before[party]
+            validator.invalid[party] = before[party]
     raise PartyError("No party sent usable embeddings: they were NaN, huge or wrongly shaped.")
 
 
-def _write_suspects(session: Session, context: HookContext) -> None:
+def _write_suspects(state: TrainingState, context: HookContext) -> None:
     row, column = context.suspects.nonzero().T.cpu()
     found = {
-        "id": session.room.rows.labels.written_ids[context.rows.cpu()[row].numpy()],
+        "id": state.plan.rows.labels.written_ids[context.rows.cpu()[row].numpy()],
         "party": [context.parties[index] for index in column.tolist()],
     }
-    storage.write_bytes(session.folder / "suspects.csv", csv_bytes(pd.DataFrame(found)))
+    storage.write_bytes(state.plan.folder / "suspects.csv", csv_bytes(pd.DataFrame(found)))
 
 
 def _metrics(
-    session: Session,
+    state: TrainingState,
     data: Embedded,
     context: HookContext,
     scores: dict[str, Any],
-    absent: Mapping[str, str],
 ) -> dict[str, Any]:
-    room, rows = session.room, session.room.rows
-    notes = [*rows.labels.notes, *session.notes, *session.facts["notes"]]
-    notes += [f"The model was trained without '{party}': {why}" for party, why in absent.items()]
+    plan, rows = state.plan, state.plan.rows
+    notes = [*rows.labels.notes, *state.log.notes]
+    notes += [
+        f"The model was trained without '{party}': {why}" for party, why in state.log.absent.items()
+    ]
     flagged = dict(zip(data.blocks, context.suspects.sum(0).tolist(), strict=True))
     parties = {}
-    for team in session.teams:
+    for team in state.teams:
         for party in team.parties:
-            invalid = room.screen.invalid[party]
+            invalid = state.validator.invalid[party]
             parties[party] = {
-                **session.facts["rows"].get(party, {"matched": len(rows.ids), "dropped": 0}),
+                **state.log.rows.get(party, {"matched": len(rows.ids), "dropped": 0}),
                 **scores["parties"].get(party, {}),
                 "in_model": party in data.blocks,
                 "rounds": team.progress.epoch,
@@ -117,20 +119,22 @@ def _metrics(
                     "wrongly shaped. They counted as missing."
                 )
     notes += context.notes
-    if room.settings.label_epsilon is None:
+    if plan.settings.label_epsilon is None:
         cure = "" if rows.task.is_regression else " Set label_epsilon to limit that."
         notes.append(f"Parties can infer the training labels from their gradients.{cure}")
     parts = {"train": TRAIN, "validation": VALIDATION, "test": TEST}
     return {
         "task": rows.task.kind,
-        "defense": room.settings.defense,
-        "label_epsilon": room.settings.label_epsilon,
+        "defense": plan.settings.defense,
+        "hooks": plan.pipeline.names,
+        "label_epsilon": plan.settings.label_epsilon,
         "rows": len(data),
         "split": {name: int((data.split == part).sum()) for name, part in parts.items()},
         "rows_held_by_nobody": len(rows.ids) - len(data),
         "unlabelled_rows": rows.labels.unlabelled,
         **scores,
         "parties": parties,
+        "history": state.log.history,
         "findings": context.findings,
         "notes": list(dict.fromkeys(notes)),
     }

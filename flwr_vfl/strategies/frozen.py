@@ -11,7 +11,7 @@ from flwr_vfl import storage
 from flwr_vfl.data.labels.splitting import TEST, TRAIN, VALIDATION
 from flwr_vfl.hooks.server import Blocks, HookContext, join
 from flwr_vfl.models.calibration import fit_top
-from flwr_vfl.models.heads import fit_head
+from flwr_vfl.models.heads import Examples, fit_head, head_inputs
 from flwr_vfl.models.passes import forward_frozen
 from flwr_vfl.randomness import derive_generator
 from flwr_vfl.strategies.model import ServerModel
@@ -82,15 +82,14 @@ def fit_final(model: ServerModel, data: Embedded, key: bytes, *, refit: bool) ->
     pipeline = model.pipeline
     features = join(pipeline.before_head(pipeline.arrive(known.blocks, context), context)).detach()
     if refit:
-        train, validation = (
-            (features[rows], known.targets[rows])
-            for rows in (known.mask.any(1) & ~context.is_validation, context.is_validation)
-        )
+        examples = Examples(features, known.targets, context.mask)
+        train = examples.take(context.available.any(1) & ~context.is_validation)
+        validation = examples.take(context.is_validation)
         fit_head(model.head, model.task, train, validation, derive_generator(key, "head"))
     model.head.requires_grad_(False).eval()
     model.tensors = {name: value for name, value in model.tensors.items() if name != "top"}
     if model.task.kind == "binary":
-        scores = forward_frozen(model.head, features)
+        scores = forward_frozen(model.head, *head_inputs(model.head, features, context.mask))
         if (fitted := fit_top(scores, known.targets)) is not None:
             model.tensors["top"] = fitted.to(features)
     held_out = known.part(VALIDATION) if context.is_validation.any() else known

@@ -11,17 +11,24 @@ from torch import Tensor, nn
 
 from flwr_vfl import storage
 from flwr_vfl.data.labels.reading import Target
-from flwr_vfl.devices import choose_device
 from flwr_vfl.errors import InputError
 from flwr_vfl.hooks.pipeline import Pipeline
 from flwr_vfl.hooks.server import Blocks, HookContext, Phase, join
 from flwr_vfl.models.calibration import flatten_top
-from flwr_vfl.models.heads import mlp_head
+from flwr_vfl.models.heads import Head, head_inputs, mlp_head
 from flwr_vfl.models.passes import check_trainable, output_width
 from flwr_vfl.models.task import Task
-from flwr_vfl.strategies.hook_lists import build_hooks
-from flwr_vfl.strategies.settings import OWN_FEATURES, StrategySettings
+from flwr_vfl.strategies.hook_lists import (
+    build_hooks,
+    check_same_hooks,
+    class_names_of,
+    hooks_to_load,
+)
+from flwr_vfl.strategies.settings import OWN_FEATURES, StrategySettings, tensor_like
 
+CHECKPOINT = "checkpoint.safetensors"
+
+_HEADS = {"mlp": mlp_head}
 _CHUNK = 16_384
 _LIBRARIES = ("flwr", "torch", "numpy", "pandas")
 
@@ -33,20 +40,20 @@ def model_folder(store: Path, name: str) -> Path:
 
 def is_finished(folder: Path) -> bool:
     """Whether a model's training wrote all its files. Its checkpoint is the last to go."""
-    return (folder / "manifest.json").exists() and not (folder / "checkpoint.safetensors").exists()
+    return (folder / "manifest.json").exists() and not (folder / CHECKPOINT).exists()
 
 
-def tensor_like(settings: StrategySettings) -> Tensor:
-    """Return an empty tensor with the dtype and device that the settings ask for."""
-    dtype = getattr(torch, settings.precision)
-    return torch.zeros(0, dtype=dtype, device=choose_device(settings.device))
-
-
-def build_head(settings: StrategySettings, inputs: int, task: Task, like: Tensor) -> nn.Module:
+def build_head(
+    settings: StrategySettings, widths: Mapping[str, int], task: Task, like: Tensor
+) -> nn.Module:
     """Return the unfitted head that the settings name, after checking that it fits."""
     settings.check_threshold(task.kind)
-    head = settings.head.build(nn.Module, inputs, task.outputs, built_in={"mlp": mlp_head}).to(like)
-    outputs = output_width(head, like.new_zeros(2, inputs), "head")
+    source, inputs = settings.head.resolve(_HEADS), sum(widths.values())
+    size = widths if isinstance(source, type) and issubclass(source, Head) else inputs
+    head = settings.head.build(nn.Module, size, task.outputs, built_in=_HEADS).to(like)
+    mask = torch.ones(2, len(widths), dtype=torch.bool, device=like.device)
+    example, *more = head_inputs(head, like.new_zeros(2, inputs), mask)
+    outputs = output_width(head, example, "head", *more)
     if outputs != task.outputs:
         raise InputError(
             f"The head gives {outputs} numbers per row, and this task needs {task.outputs}: one "
@@ -68,6 +75,8 @@ class Manifest:
         The head's blocks in order. The label holder's own features come last.
     weights : dict
         For each party, the digest of its final weights.
+    hooks : list
+        The class name of every hook, the defence's included. Stored format 1 lacks it.
     """
 
     model: str
@@ -78,7 +87,13 @@ class Manifest:
     target: dict[str, Any]
     settings: dict[str, Any]
     preprocessing: dict[str, Any] | None
+    hooks: list[str] = field(default_factory=list)
     libraries: dict[str, str] = field(default_factory=lambda: {n: version(n) for n in _LIBRARIES})
+
+    @property
+    def blocks(self) -> dict[str, int]:
+        """Each block's width, by party."""
+        return dict(zip(self.parties, self.widths, strict=True))
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -127,6 +142,11 @@ class ServerModel:
         """The parties that are assumed never to lie."""
         return (*self.settings.trusted, OWN_FEATURES)
 
+    @property
+    def tolerated_liars(self) -> int | None:
+        """How many liars its certificates allow for, or None if it gives none."""
+        return self.pipeline.tolerated_liars(self.task)
+
     def context(self, phase: Phase, mask: Tensor, **more: Any) -> HookContext:
         """Return a context for rows with this mask."""
         parties = self.manifest.parties
@@ -135,8 +155,8 @@ class ServerModel:
     def scores(self, blocks: Blocks, context: HookContext) -> Tensor:
         """Run the hooks and the head. Gradients flow, so that an audit can attack through it."""
         features = self.pipeline.before_head(self.pipeline.arrive(blocks, context), context)
-        nobody = ~context.received_mask.any(1, keepdim=True)
-        scores = self.head(join(features))
+        nobody = ~context.available.any(1, keepdim=True)
+        scores = self.head(*head_inputs(self.head, join(features), context.mask))
         if "top" in self.tensors:
             scores = flatten_top(scores, self.tensors["top"])
         scores = torch.where(nobody, self.tensors["baseline"], scores)
@@ -169,20 +189,19 @@ class ServerModel:
     def load(cls, folder: Path, overrides: Mapping[str, Any] | None = None) -> Self:
         """Read a model. `overrides` replace stored settings, such as objects passed from Python."""
         manifest = Manifest.load(folder)
-        settings = StrategySettings.parse(manifest.settings | dict(overrides or {}), str(folder))
-        # Saved state goes by a hook's place in the list, and the defence's hooks come after these.
-        if len(settings.hooks) != (trained := len(manifest.settings["hooks"])):
-            raise InputError(
-                f"The model in {folder} was trained with {trained} hook(s). Pass the same hooks, "
-                "in the same order."
-            )
+        stored, changes = manifest.settings["hooks"], dict(overrides or {})
+        if "hooks" in changes:
+            changes["hooks"] = hooks_to_load(stored, changes["hooks"])
+        settings = StrategySettings.parse(manifest.settings | changes, str(folder))
+        pipeline = Pipeline(build_hooks(settings))
+        check_same_hooks(manifest.hooks or class_names_of(stored), pipeline.hooks)
         fields, tensors = storage.load(folder / "model.safetensors", "model")
         if fields["model"] != manifest.model:
             raise InputError(f"The files in {folder} are from different models. Restore them.")
         like, target = tensor_like(settings), Target.from_state(manifest.target)
         tensors = {key: value.to(like.device) for key, value in tensors.items()}
         task = Task(target.kind, len(target.classes) or len(target.columns), settings.threshold)
-        head = build_head(settings, sum(manifest.widths), task, like)
+        head = build_head(settings, manifest.blocks, task, like)
         try:
             head.load_state_dict(storage.unnest("head", tensors))
         except RuntimeError as error:
@@ -190,7 +209,10 @@ class ServerModel:
                 f"The head does not fit the weights in {folder}: {error} Use the same module as "
                 "in training."
             ) from error
-        pipeline = Pipeline(build_hooks(settings))
+        if not manifest.hooks and settings.defense == "rvfr":
+            # Format 1 had one hook for recovery and purification, so the consensus came earlier.
+            before, now = (f"hooks/{len(stored) + place}/" for place in (2, 3))
+            tensors = {key.replace(before, now, 1): value for key, value in tensors.items()}
         pipeline.load_state_dict(tensors)
         rest = {k: v for k, v in tensors.items() if not k.startswith(("head/", "hooks/"))}
         return cls(manifest, settings, task, head.requires_grad_(False).eval(), pipeline, rest)

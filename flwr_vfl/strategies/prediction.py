@@ -265,9 +265,10 @@ def load_model(store: Path, options: PredictionSettings) -> ServerModel:
 
 def _check_columns(model: ServerModel, options: PredictionSettings) -> None:
     """Refuse to add columns that this model cannot give."""
-    if options.certify and (model.task.is_regression or model.settings.defense != "rvfr"):
+    if options.certify and model.tolerated_liars is None:
         raise InputError(
-            "Certificates need a classification model trained with the defence 'rvfr'. Predict "
+            "Certificates need a classification model trained with the defence 'rvfr' or a "
+            "Consensus hook. Predict "
             "without certify, or train again."
         )
 

@@ -13,9 +13,9 @@ from flwr_vfl.data.features.preprocessing import Preprocessor
 from flwr_vfl.data.table import Table
 from flwr_vfl.models.passes import forward_frozen
 from flwr_vfl.strategies.columns import prediction_frame
-from flwr_vfl.strategies.model import ServerModel, tensor_like
-from flwr_vfl.strategies.own_features import build_own_bottom
-from flwr_vfl.strategies.settings import OWN_FEATURES, PredictionSettings
+from flwr_vfl.strategies.model import ServerModel
+from flwr_vfl.strategies.own_features import build_own_model
+from flwr_vfl.strategies.settings import OWN_FEATURES, PredictionSettings, tensor_like
 from flwr_vfl.strategies.validator import EmbeddingValidator
 from flwr_vfl.transport.rows import PartyRows
 
@@ -72,6 +72,7 @@ class Scorer:
     @cached_property
     def _own_bottom(self) -> nn.Module:
         assert self.preprocessor is not None
-        bottom = build_own_bottom(self.preprocessor.shape, self._like)
+        example = self._like.new_zeros(2, *self.preprocessor.shape)
+        bottom = build_own_model(self._model.settings, example).learner.module
         bottom.load_state_dict(storage.unnest("own", self._model.tensors))
         return bottom

@@ -4,9 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
+import torch
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor
 
 from flwr_vfl.data.options import LabelOptions, ReadOptions
+from flwr_vfl.devices import choose_device
 from flwr_vfl.errors import InputError
 from flwr_vfl.plugins import Plugin, Reference
 from flwr_vfl.protocol.encoding import Encoding
@@ -118,3 +121,9 @@ def checked_parties(parties: Sequence[str], settings: StrategySettings) -> list[
                 f"'{key}' names {name!r:.80}, which is no party. {suggest(name, names)}"
             )
     return names
+
+
+def tensor_like(settings: StrategySettings) -> Tensor:
+    """Return an empty tensor with the dtype and device that the settings ask for."""
+    dtype = getattr(torch, settings.precision)
+    return torch.zeros(0, dtype=dtype, device=choose_device(settings.device))

@@ -6,43 +6,63 @@ import torch
 from torch import Tensor
 
 from flwr_vfl.data.labels.reading import check_matched
-from flwr_vfl.data.labels.splitting import TRAIN
+from flwr_vfl.data.labels.splitting import TRAIN, VALIDATION
 from flwr_vfl.errors import PartyError
 from flwr_vfl.log import logger
+from flwr_vfl.models.bottoms import DEFAULT_WIDTH
 from flwr_vfl.protocol.matching import prove_ids
-from flwr_vfl.protocol.messages import Match
-from flwr_vfl.strategies.session import Session
+from flwr_vfl.protocol.messages import Match, Start
+from flwr_vfl.strategies.hook_lists import ignored_settings
+from flwr_vfl.strategies.overlap import Overlap
+from flwr_vfl.strategies.own_features import prepare_own_features
+from flwr_vfl.strategies.plan import TrainingPlan
+from flwr_vfl.strategies.schedules import SCHEDULES
 from flwr_vfl.strategies.settings import OWN_FEATURES
+from flwr_vfl.strategies.state import TrainingLog, TrainingState
 from flwr_vfl.transport.federation import Federation
 from flwr_vfl.transport.requests import match_ids, read_embeddings
 
-NO_MATCH = "no match"
 _FEW = 0.5
 
 
-def open_training(session: Session, federation: Federation, initial: Mapping[str, Tensor]) -> None:
-    """Bring a new `session` to the point where every team has its first gradients."""
-    proofs = _match(session, federation)
-    session.form_teams()
-    requests = session.start_requests(proofs)
-    own = requests.pop(OWN_FEATURES, None)
+class NoMatchError(PartyError):
+    """A party holds none of the training rows. `finding` says so without the general advice."""
+
+    def __init__(self, finding: str, party: str) -> None:
+        advice = (
+            "Check that both use the same id column and write ids alike; normalize_ids ignores "
+            "leading zeros, case, padding and a trailing '.0'."
+        )
+        super().__init__(f"{finding} {advice}", party, "no match")
+        self.finding = finding
+
+
+def begin_training(
+    plan: TrainingPlan, federation: Federation, initial: Mapping[str, Tensor]
+) -> TrainingState:
+    """Return a new training in which every team has its first gradients."""
+    ignored = ignored_settings(plan.settings)
+    overlap, handles, log = _match(plan, federation)
+    own, notes = prepare_own_features(plan, {})
+    log.notes = ignored + notes + log.notes
+    overlap = overlap.with_all_rows(OWN_FEATURES) if own else overlap
+    requests = _start_requests(plan, overlap, handles)
+    request = requests.pop(OWN_FEATURES, None)
     replies = read_embeddings(federation.exchange(requests))
-    if session.own and own:
-        replies[OWN_FEATURES] = session.own.answer(own)
-    most = session.room.settings.max_width
-    for party, reply in replies.items():
-        if reply.width > most:
+    replies |= own.answer(request) if own and request else {}
+    widths = {p: replies[p].width if p in replies else DEFAULT_WIDTH for p in overlap.parties}
+    for party in replies:
+        if widths[party] > plan.settings.max_width:
             raise PartyError(
-                f"The party '{party}' sends {reply.width} numbers per row, and max_width is "
-                f"{most}. Narrow its bottom, or raise max_width.",
+                f"The party '{party}' sends {widths[party]} numbers per row, and max_width is "
+                f"{plan.settings.max_width}. Narrow its bottom, or raise max_width.",
                 party,
                 "too wide",
             )
-    session.build_heads({party: reply.width for party, reply in replies.items()}, initial)
-    for team in session.teams:
-        for party in federation.absent:
-            team.lose(party)
-    session.receive(session.teams, replies)
+    state = TrainingState(plan, overlap, widths, own, log, initial)
+    state.go_on_without(federation.absent)
+    state.receive(state.teams, replies)
+    return state
 
 
 def few_rows_note(party: str, matched: int, labelled: int) -> str | None:
@@ -53,33 +73,49 @@ def few_rows_note(party: str, matched: int, labelled: int) -> str | None:
     return f"Few rows match: '{party}' holds only {share}."
 
 
-def _match(session: Session, federation: Federation) -> dict[str, tuple[Tensor, str]]:
-    rows, settings = session.room.rows, session.room.settings
+def _match(
+    plan: TrainingPlan, federation: Federation
+) -> tuple[Overlap, dict[str, Tensor], TrainingLog]:
+    """Return who holds which row, each party's handle of every row, and the counts."""
+    rows, settings = plan.rows, plan.settings
     logger.info("Matching %s ids", f"{len(rows.ids):,}")
-    request = Match(token=session.model, purpose="train", dataset=settings.dataset)
-    found = match_ids(
-        federation, rows.ids.tolist(), request, settings.matching, session.room.secret
-    )
-    proofs, session.facts["rows"], session.facts["notes"] = {}, {}, []
-    for party in federation.present:
-        handles, total = found[party]
-        rows.held[party] = handles >= 0
-        matched = int(torch.count_nonzero(rows.held[party]))
-        if not len(rows.of([party], TRAIN)):
+    request = Match(token=plan.model, purpose="train", dataset=settings.dataset)
+    found = match_ids(federation, rows.ids.tolist(), request, settings.matching, plan.secret)
+    handles = {party: found[party][0] for party in federation.present}
+    overlap = Overlap(rows.split, {party: own >= 0 for party, own in handles.items()})
+    log = TrainingLog(rows={}, notes=[])
+    for party, held in overlap.held.items():
+        matched = int(torch.count_nonzero(held))
+        if not len(overlap.of([party], TRAIN)):
             what = f"only {matched} id(s), and no training row," if matched else "no id"
-            raise PartyError(
-                f"The party '{party}' has {what} in common with {rows.labels.name}. Check that "
-                "both use the same id column and write ids alike; normalize_ids ignores leading "
-                "zeros, case, padding and a trailing '.0'.",
-                party,
-                NO_MATCH,
-            )
-        if note := few_rows_note(party, matched, len(handles)):
-            session.facts["notes"].append(note)
+            finding = f"The party '{party}' has {what} in common with {rows.labels.name}."
+            raise NoMatchError(finding, party)
+        if note := few_rows_note(party, matched, len(held)):
+            log.notes.append(note)
             logger.info("%s", note)
-        session.facts["rows"][party] = {"matched": matched, "dropped": max(0, total - matched)}
-        order = rows.in_order([party])
-        proofs[party] = handles[order], prove_ids(session.model, rows.ids[order.numpy()].tolist())
-    held = {party: flags.numpy() for party, flags in rows.held.items()}
-    session.facts["notes"] += check_matched(rows.labels, held, rows.split.numpy() == TRAIN)
-    return proofs
+        log.rows[party] = {"matched": matched, "dropped": max(0, found[party][1] - matched)}
+    flags = {party: held.numpy() for party, held in overlap.held.items()}
+    log.notes += check_matched(rows.labels, flags, rows.split.numpy() == TRAIN)
+    return overlap, handles, log
+
+
+def _start_requests(
+    plan: TrainingPlan, overlap: Overlap, handles: Mapping[str, Tensor]
+) -> dict[str, Start]:
+    settings, requests = plan.settings, {}
+    for team in plan.pipeline.teams(overlap.parties):
+        batches = SCHEDULES[settings.schedule].first_batches(team, plan, overlap)
+        for party in team:
+            # The label holder's own features need no handles.
+            order = overlap.in_order([party])[: None if party in handles else 0]
+            requests[party] = Start(
+                **plan.header(party, attempt=0, number=0),
+                schedule=settings.schedule,
+                encoding=settings.wire,
+                handles=handles[party][order] if party in handles else order.int(),
+                proof=prove_ids(plan.model, plan.rows.ids[order.numpy()].tolist()),
+                train_rows=len(overlap.of([party], TRAIN)),
+                validation_rows=len(overlap.of([party], VALIDATION)),
+                batch=batches.get(party),
+            )
+    return requests

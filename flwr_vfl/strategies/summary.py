@@ -38,7 +38,7 @@ def score_model(model: ServerModel, data: Embedded, key: bytes) -> tuple[dict[st
         },
         "by_presence": _by_presence(model, test, outcome.scores),
     }
-    if model.settings.defense == "rvfr":
+    if any(hook.corrects for hook in model.pipeline.hooks):
         uncorrected = model.predict(test.blocks, test.mask, correct=False).scores
         metrics["test_uncorrected"] = task.measure(uncorrected, test.targets)
     strict = model.predict(test.blocks, test.mask, certify=True)

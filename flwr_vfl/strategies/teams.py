@@ -15,35 +15,26 @@ from torch import Tensor, nn
 
 from flwr_vfl import storage
 from flwr_vfl.data.labels.splitting import TRAIN, VALIDATION
-from flwr_vfl.hooks.pipeline import Pipeline
 from flwr_vfl.hooks.server import Blocks, HookContext, Phase, join, split_like
+from flwr_vfl.models.heads import Examples, measure_risk
 from flwr_vfl.models.passes import (
     build_optimizer,
-    forward_frozen,
     load_training_state,
     training_state,
 )
 from flwr_vfl.protocol.messages import Embeddings
 from flwr_vfl.randomness import derive_generator, derive_key
-from flwr_vfl.strategies.rows import JobRows
-from flwr_vfl.strategies.settings import StrategySettings
+from flwr_vfl.strategies.overlap import Overlap
+from flwr_vfl.strategies.plan import TrainingPlan
 from flwr_vfl.strategies.validator import EmbeddingValidator
 
 # A first step that learnt a weak signal can still be overconfident, and raise the loss a little.
-_UNTRAINED_HANDICAP = 1.15
+_UNTRAINED_PENALTY = 1.15
 
 
-@dataclass
-class Classroom:
-    """What all teams of one training share."""
-
-    rows: JobRows
-    settings: StrategySettings
-    pipeline: Pipeline
-    screen: EmbeddingValidator
-    secret: bytes
-    rounds: int
-    trusted: Sequence[str]
+def team_key(plan: TrainingPlan, parties: Sequence[str]) -> bytes:
+    """Return the secret that all of a team's random draws derive from."""
+    return derive_key(plan.secret, "team", *parties)
 
 
 @dataclass
@@ -63,27 +54,35 @@ class Progress:
 class Team(ABC):
     """Trains one head, and makes the gradients for its parties. Subclasses are the schedules."""
 
-    head: nn.Module
-
-    def __init__(self, parties: Sequence[str], room: Classroom) -> None:
-        self.parties, self.room = list(parties), room
-        self.task = room.rows.task
-        self.key = derive_key(room.secret, "team", *parties)
-        self.train = room.rows.of(parties, TRAIN)
-        self.validation = room.rows.of(parties, VALIDATION)
+    def __init__(
+        self,
+        parties: Sequence[str],
+        plan: TrainingPlan,
+        overlap: Overlap,
+        validator: EmbeddingValidator,
+        head: nn.Module,
+    ) -> None:
+        self.parties, self.plan, self.overlap, self.head = list(parties), plan, overlap, head
+        self._validator, self.task, self.key = validator, plan.rows.task, team_key(plan, parties)
+        self.optimizer = build_optimizer(head, plan.settings.optimizer, plan.settings.learning_rate)
+        self.train = overlap.of(parties, TRAIN)
+        self.validation = overlap.of(parties, VALIDATION)
         self.progress = Progress()
         self.gone: set[str] = set()
         self._gradients: dict[str, Tensor] = {}
         self._best_head: dict[str, Tensor] = {}
 
-    def take_head(self, head: nn.Module) -> None:
-        """Start training with `head`, once the parties have said how wide they are."""
-        self.head, settings = head, self.room.settings
-        self.optimizer = build_optimizer(head, settings.optimizer, settings.learning_rate)
+    @classmethod
+    def first_batches(
+        cls, parties: Sequence[str], plan: TrainingPlan, overlap: Overlap
+    ) -> dict[str, Tensor]:
+        """Return the `batch` of each party's ``Start`` request, if the schedule has batches."""
+        return {}
 
-    @abstractmethod
-    def first_batch(self, party: str) -> Tensor | None:
-        """Return the `batch` of a party's ``Start`` request."""
+    @property
+    def present(self) -> list[str]:
+        """The parties that have not been given up."""
+        return [party for party in self.parties if party not in self.gone]
 
     @abstractmethod
     def receive(self, replies: Mapping[str, Embeddings]) -> None:
@@ -128,14 +127,13 @@ class Team(ABC):
 
     def _arrive(
         self, sent: Mapping[str, Tensor | None], rows: Tensor, phase: Phase
-    ) -> tuple[Blocks, HookContext, Tensor]:
-        room = self.room
-        held = room.rows.holders(self.parties, rows)
+    ) -> tuple[Blocks, HookContext, Examples]:
+        """Validate what was `sent` for `rows`, and run the hooks on it."""
+        held = self.overlap.holders(self.parties, rows)
         for party in self.gone:
             held[:, self.parties.index(party)] = False
-        blocks, mask = room.screen.place(sent, self.parties, held)
-        targets = room.rows.teaching[rows].to(mask.device)
-        generator = derive_generator(self.key, phase, self.progress.version)
+        blocks, mask = self._validator.place(sent, self.parties, held)
+        targets = self.plan.rows.training_targets[rows].to(mask.device)
         context = HookContext(
             phase,
             self.parties,
@@ -143,30 +141,31 @@ class Team(ABC):
             task=self.task,
             rows=rows,
             targets=targets,
-            trusted=room.trusted,
+            trusted=self.plan.trusted,
+            generator=derive_generator(self.key, phase, self.progress.version),
         )
-        context.generator = generator
-        return room.pipeline.arrive(blocks, context), context, targets
+        blocks = self.plan.pipeline.arrive(blocks, context)
+        return blocks, context, Examples(join(blocks), targets, context.mask)
 
     def _send(self, gradient: Tensor, blocks: Blocks, context: HookContext) -> None:
         """Keep each party's share of `gradient`: its columns, and the rows that it holds."""
-        gradients = self.room.pipeline.depart(split_like(gradient, blocks), context)
-        held = self.room.rows.held
+        gradients = self.plan.pipeline.depart(split_like(gradient, blocks), context)
+        held = self.overlap.held
         self._gradients = {p: gradients[p].cpu()[held[p][context.rows]] for p in self.parties}
 
-    def _review(self, replies: Mapping[str, Embeddings]) -> None:
+    def _validate(self, replies: Mapping[str, Embeddings]) -> None:
         """Score this version on the validation rows, and decide whether to go on."""
-        progress, patience = self.progress, self.room.settings.early_stopping
+        progress, patience = self.progress, self.plan.settings.early_stopping
         if len(self.validation):
             sent = {party: reply.validation for party, reply in replies.items()}
-            blocks, _, targets = self._arrive(sent, self.validation, "validation")
-            progress.risk = self.task.risk(forward_frozen(self.head, join(blocks)), targets)
+            examples = self._arrive(sent, self.validation, "validation")[2]
+            progress.risk = measure_risk(self.head, self.task, examples)
         progress.epochs_since_best += 1
         judged = patience and len(self.validation) and self._best_head
         if not judged or progress.risk < progress.best_risk:
-            handicap = 1 if progress.version else _UNTRAINED_HANDICAP
-            progress.best_risk, progress.best_version = handicap * progress.risk, progress.version
+            penalty = 1 if progress.version else _UNTRAINED_PENALTY
+            progress.best_risk, progress.best_version = penalty * progress.risk, progress.version
             progress.epochs_since_best = 0
             self._best_head = copy.deepcopy(self.head.state_dict())
         stale = bool(patience) and progress.epochs_since_best >= patience
-        progress.done = stale or progress.epoch >= self.room.rounds
+        progress.done = stale or progress.epoch >= self.plan.rounds

@@ -44,7 +44,7 @@ def undefended(race: Race, job: Job, grid: Grid | None = None) -> list[Lap]:
             assert observer.context.targets is not None
             head.load_state_dict(weights.to_torch_state_dict())
             score = accuracy(head, list(observer.blocks.values()), observer.context.targets)
-        if clock.lap(score, strategy._federation.exchanges + 1).accuracy >= race.goal:
+        if clock.lap(score, strategy.exchanges + 1).accuracy >= race.goal:
             raise _GoalReachedError
 
     with contextlib.suppress(_GoalReachedError):

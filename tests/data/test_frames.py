@@ -44,8 +44,8 @@ def test_every_flat_dtype_keeps_its_distinct_values(fit, kind):
     frame = pd.DataFrame({"id": range(60), "v": READ[kind]})
     table = read_table(frame, ReadOptions())
     assert len(np.unique(fit(table).transform(table), axis=0)) == 3
-    assert (
-        len(np.unique(read_labels(frame, LabelOptions(target="v")).values)) == frame["v"].nunique()
+    assert len(np.unique(read_labels(frame, LabelOptions(target="v")).values)) == len(
+        set(frame["v"].dropna())
     )
 
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
+from flwr_vfl.learning.bottom import BottomLearner
 from flwr_vfl.models import passes
-from flwr_vfl.models.learner import Learner
 from flwr_vfl.randomness import seeded
 
 
@@ -28,7 +28,7 @@ def test_batches_come_in_whole_passes():
 def learner():
     with seeded(0):
         module = nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.1), nn.Linear(8, 2))
-    return Learner(module, passes.build_optimizer(module, "adam", 0.02), b"key")
+    return BottomLearner(module, lambda: passes.build_optimizer(module, "adam", 0.02), b"key")
 
 
 def test_a_restored_state_repeats_the_next_step_exactly(quick):
@@ -45,7 +45,7 @@ def test_a_restored_state_repeats_the_next_step_exactly(quick):
 
 @pytest.mark.parametrize("most_rows", [1000, 300])
 def test_embeddings_move_against_the_gradient_even_from_a_sample(monkeypatch, most_rows):
-    monkeypatch.setattr("flwr_vfl.models.learner._MOST_LOCAL_ROWS", most_rows)
+    monkeypatch.setattr("flwr_vfl.learning.bottom._MOST_LOCAL_ROWS", most_rows)
     own, rows = learner(), torch.randn(1000, 3, generator=torch.Generator().manual_seed(0))
     before = passes.forward_frozen(own.module, rows)
     own.follow(rows, 1e-6 * rows[:, :2], 0, 1.0)

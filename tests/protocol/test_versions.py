@@ -74,7 +74,7 @@ LAYOUT = {
     ),
     "server/models/default/manifest.json": (
         "manifest",
-        "model digest parties widths weights target settings preprocessing libraries",
+        "model digest parties widths weights target settings preprocessing hooks libraries",
         "",
     ),
     "server/models/default/model.safetensors": ("model", "model", "baseline head hooks scale"),

@@ -41,7 +41,7 @@ def test_label_files_with_the_same_flipped_labels_give_the_same_messages(
 ):
     keys = tables(parties="ab", classes=classes)
     settings = {"defense": defense, "schedule": schedule, "label_epsilon": EPSILON}
-    flipped = rows_of(make_job(keys, tmp_path, **settings)).teaching.numpy()
+    flipped = rows_of(make_job(keys, tmp_path, **settings)).training_targets.numpy()
     # Flipping twice equals flipping once, so the flipped labels are such a second file.
     other = keys | {"labels": keys["labels"].assign(y=flipped)}
     assert (flipped != keys["labels"]["y"]).mean() > 0.2
@@ -66,10 +66,14 @@ def test_flips_follow_the_stored_secret_and_the_id_alone(tmp_path):
     keys = tables(rows=3000, parties="a")
     job = make_job(keys, tmp_path, label_epsilon=EPSILON)
     rows = rows_of(job)
-    assert float((rows.teaching == rows.targets).double().mean()) == pytest.approx(0.731, abs=0.03)
+    assert float((rows.training_targets == rows.targets).double().mean()) == pytest.approx(
+        0.731, abs=0.03
+    )
     fewer = {"labels": keys["labels"][::-2], "model": "again", "defense": "none"}
-    assert torch.equal(rows_of(job.model_copy(update=fewer)).teaching, rows.teaching[1::2])
-    assert not torch.equal(rows_of(job, bytes(32)).teaching, rows.teaching)
+    assert torch.equal(
+        rows_of(job.model_copy(update=fewer)).training_targets, rows.training_targets[1::2]
+    )
+    assert not torch.equal(rows_of(job, bytes(32)).training_targets, rows.training_targets)
 
 
 def test_the_final_head_learns_the_true_labels(tmp_path):
@@ -101,5 +105,5 @@ def test_two_trainings_in_one_store_do_not_give_away_each_others_true_labels(tmp
         make_job(keys | renamed, tmp_path, label_epsilon=EPSILON, dataset="later"),
     ]
     for other in others:
-        differs = first.teaching != rows_of(other).teaching
-        assert (first.teaching == first.targets)[differs].float().mean() < 0.95
+        differs = first.training_targets != rows_of(other).training_targets
+        assert (first.training_targets == first.targets)[differs].float().mean() < 0.95

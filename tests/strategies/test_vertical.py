@@ -173,4 +173,4 @@ def test_the_handlers_join_an_existing_app_beside_its_own_and_under_its_mods(tmp
     assert predict_on_grid(grid, store=store, rows=keys["labels"])["missing"].eq("").all()
     (reply,) = grid.send_and_receive([address(RecordDict(), "train", node)])
     assert reply.content["own"]["answer"] == 42
-    assert {"train", "train.vfl_step", "evaluate.vfl_predict"} <= wrapped
+    assert {"train", "train.vfl_step", "evaluate.vfl_lookup"} <= wrapped

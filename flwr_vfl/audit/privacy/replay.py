@@ -76,7 +76,9 @@ def replay(subjects: Sequence[Subject], keys: Mapping[str, Any]) -> Replay:
                 subject,
                 transcripts[subject.name],
                 tensors["rows"],
-                labelled.teaching[torch.from_numpy(pd.Index(labelled.ids).get_indexer(ids))],
+                labelled.training_targets[
+                    torch.from_numpy(pd.Index(labelled.ids).get_indexer(ids))
+                ],
                 Preprocessor.from_state(record.preprocessing),
                 store.secret,
             )

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
+from flwr_vfl.learning.learner import Learner
 from flwr_vfl.models.passes import (
     batch_size_for,
     draw_batches,
@@ -17,6 +19,7 @@ from flwr_vfl.models.passes import (
 )
 from flwr_vfl.models.ridge import ridge_predictions
 from flwr_vfl.randomness import derive_generator, derive_seed, seeded
+from flwr_vfl.storage import nest
 
 _MIN_LOCAL_STEPS = 100
 _MOST_LOCAL_ROWS = 250_000
@@ -29,14 +32,13 @@ _LINEAR_GAIN = 3.0
 
 
 @dataclass
-class Learner:
-    """A bottom and its optimiser.
-
-    Every random draw depends on `key` and the weights' version alone, so repeating a step from
-    the same state gives the same result, in any process.
+class BottomLearner(Learner):
+    """A torch bottom and its optimiser.
 
     Attributes
     ----------
+    build_optimizer : callable
+        Called at the first step, because a process's first optimiser costs seconds of imports.
     penalty : callable, optional
         Maps a batch's inputs and embeddings to a term that is added to the local loss.
     stride : float
@@ -47,11 +49,20 @@ class Learner:
     """
 
     module: nn.Module
-    optimizer: torch.optim.Optimizer
+    build_optimizer: Callable[[], torch.optim.Optimizer]
     key: bytes
     penalty: Callable[[Tensor, Tensor], Tensor] | None = None
     stride: float = 0.25
     regularised: bool = False
+
+    @cached_property
+    def optimizer(self) -> torch.optim.Optimizer:
+        """The bottom's optimiser."""
+        return self.build_optimizer()
+
+    def embed(self, inputs: Tensor, *, is_training: bool = False) -> Tensor:
+        """Return the embeddings from an evaluation pass."""
+        return forward_frozen(self.module, inputs)
 
     def follow(
         self,
@@ -69,15 +80,8 @@ class Learner:
         memorises, it follows only the part of the gradient that a ridge regression explains. It
         then repeats the trial each round, and takes free steps when they beat the ridge.
 
-        Parameters
-        ----------
-        inputs, gradient : Tensor
-            All training rows, and the loss's gradient ``[rows, width]`` for their embeddings.
-        rate : float
-            The share of the learning rate to start at. It falls to zero over the steps, so that
-            the embeddings sent next carry little of the last batches' noise.
-        embeddings : Tensor, optional
-            The bottom's present embeddings of `inputs`, if known. That saves a pass.
+        The learning rate falls to zero over the steps, so that the embeddings sent next carry
+        little of the last batches' noise.
         """
         order = derive_generator(self.key, "order", version)
         if len(inputs) > _MOST_LOCAL_ROWS:
@@ -116,6 +120,8 @@ class Learner:
 
     def state(self) -> dict[str, Tensor]:
         """Return a copy of all that the next step depends on."""
+        if "optimizer" not in vars(self):
+            return nest("weights", {k: v.clone() for k, v in self.module.state_dict().items()})
         flag = {"regularised": torch.tensor(True)} if self.regularised else {}
         return training_state(self.module, self.optimizer) | flag
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
+from flwr_vfl.learning.bottom import BottomLearner
 from flwr_vfl.models.bottoms import cnn, mlp
-from flwr_vfl.models.learner import Learner
 from flwr_vfl.models.passes import build_optimizer, forward_frozen
 from flwr_vfl.randomness import seeded
 
@@ -16,14 +16,14 @@ def moved(bottom, known=False):
     with seeded(0):
         module: nn.Module = bottom(IMAGES.shape[1:], 2)
     before = forward_frozen(module, IMAGES)
-    learner = Learner(module, build_optimizer(module, "adam", 3e-3), b"key")
+    learner = BottomLearner(module, lambda: build_optimizer(module, "adam", 3e-3), b"key")
     learner.follow(IMAGES, GRADIENT, 0, 1.0, before if known else None)
     return forward_frozen(module, IMAGES) - before
 
 
 @pytest.mark.parametrize("most_rows", [400, 300])
 def test_embeddings_that_are_known_change_nothing(monkeypatch, quick, most_rows):
-    monkeypatch.setattr("flwr_vfl.models.learner._MOST_LOCAL_ROWS", most_rows)
+    monkeypatch.setattr("flwr_vfl.learning.bottom._MOST_LOCAL_ROWS", most_rows)
     torch.testing.assert_close(moved(mlp, known=True), moved(mlp))
 
 

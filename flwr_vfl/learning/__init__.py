@@ -1,0 +1,1 @@
+"""How a party, or the label holder with its own features, learns from gradients."""
