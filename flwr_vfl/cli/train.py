@@ -26,7 +26,7 @@ def train(
     positive: Annotated[str | None, Option(metavar="CLASS", help="Default: sorts last.")] = None,
     threshold: options.Threshold = None,
     split_column: Annotated[
-        str | None, Option(metavar="COLUMN", help="Says train, validation or test per row.")
+        str | None, Option(metavar="COLUMN", help="Says train, validation or test, or holds dates.")
     ] = None,
     rounds: Annotated[int | None, Option(help="The most epochs.")] = None,
     liars: Annotated[int | None, Option(help="How many parties may lie. Default: 1.")] = None,

@@ -117,7 +117,10 @@ class LabelOptions(ReadOptions):
     merge_labels : dict
         For a label, the label of the class that it belongs to.
     split_column : str, optional
-        A column that says ``train``, ``validation`` or ``test`` for each row.
+        A column that says ``train``, ``validation`` or ``test`` for each row, or a column of
+        dates, by which the latest rows are held out.
+    weight : str, optional
+        A column of sample weights, for training and scores alike.
     """
 
     target: str | tuple[str, ...]
@@ -125,6 +128,7 @@ class LabelOptions(ReadOptions):
     positive: str | None = None
     merge_labels: dict[str, str] = Field(default_factory=dict)
     split_column: str | None = None
+    weight: str | None = None
 
     @property
     def target_columns(self) -> tuple[str, ...]:
@@ -134,11 +138,13 @@ class LabelOptions(ReadOptions):
     @property
     def verbatim_columns(self) -> tuple[str, ...]:
         """The columns whose spelling matters, which a reader must not turn into numbers."""
-        split = () if self.split_column is None else (self.split_column,)
-        return self.id_columns + self.target_columns + split
+        roles = tuple(name for name in (self.split_column, self.weight) if name is not None)
+        return self.id_columns + self.target_columns + roles
 
     @model_validator(mode="after")
     def _roles_differ(self) -> Self:
         if len(set(self.verbatim_columns)) < len(self.verbatim_columns):
-            raise ValueError("the id, the target and the split column must be different columns")
+            raise ValueError(
+                "the id, the target, the weight and the split column must be different columns"
+            )
         return self

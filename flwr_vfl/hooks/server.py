@@ -33,6 +33,9 @@ class HookContext:
         The rows' positions among the job's ids, sorted. Empty when predicting.
     targets : Tensor, optional
         None when predicting. Under label protection they are flipped until the parties freeze.
+    weights : Tensor, optional
+        ``[rows]``, the sample weights, with a mean of 1 over the training rows. None without the
+        setting ``weight``, when predicting, and under label protection until the parties freeze.
     is_validation : Tensor
         ``[rows]``. In the ``"fit"`` phase, true for the rows to calibrate on and not to fit.
     trusted : sequence of str
@@ -64,6 +67,7 @@ class HookContext:
     task: Task = field(default_factory=lambda: Task("binary", 2))
     rows: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
     targets: Tensor | None = None
+    weights: Tensor | None = None
     is_validation: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.bool))
     trusted: Sequence[str] = ()
     generator: torch.Generator = field(default_factory=torch.Generator)

@@ -5,8 +5,11 @@ act on exactly those rows.
 """
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from flwr_vfl.models.task import Task, rows_of
+
+_BINARY = Task("binary", 2)
 _TOP_SHARE = 0.04
 _FEWEST_ROWS = 50
 _SLOPES = torch.linspace(0.1, 1, 19)
@@ -19,7 +22,7 @@ def flatten_top(scores: Tensor, knot_and_slope: Tensor) -> Tensor:
     return torch.stack([scores[:, 0], scores[:, 1] - (1 - slope) * excess], dim=1)
 
 
-def fit_top(scores: Tensor, targets: Tensor) -> Tensor | None:
+def fit_top(scores: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor | None:
     """Return the most likely knot and slope for `flatten_top`, or None if nothing needs it.
 
     The top rows are few, so pass the training rows too. Their scores fit too well if anything,
@@ -32,8 +35,8 @@ def fit_top(scores: Tensor, targets: Tensor) -> Tensor | None:
     # Below even odds, a knot would cost a rare class its recall.
     choices = [torch.stack([odds[-1].clamp_min(0), slope]) for slope in _SLOPES.to(scores)]
     losses = [
-        nn.functional.cross_entropy(flatten_top(scores[rows], choice), targets[rows])
+        _BINARY.risk(flatten_top(scores[rows], choice), targets[rows], rows_of(weights, rows))
         for choice in choices
     ]
-    best = int(torch.stack(losses).argmin())
+    best = losses.index(min(losses))
     return choices[best] if losses[best] < losses[-1] else None

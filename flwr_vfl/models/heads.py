@@ -16,7 +16,7 @@ from flwr_vfl.models.passes import (
     forward_training,
     set_learning_rate,
 )
-from flwr_vfl.models.task import Task
+from flwr_vfl.models.task import Task, rows_of
 from flwr_vfl.randomness import seeded
 
 _BINARY_NOISE = 0.8
@@ -45,16 +45,20 @@ class Head(nn.Module):
 
 
 class Examples(NamedTuple):
-    """Rows for a head: features ``[n, D]``, targets, and for a `Head` the mask ``[n, M]``."""
+    """Rows for a head: features ``[n, D]``, targets, and for a `Head` the mask ``[n, M]``.
+
+    Any sample `weights` are ``[n]``, with a mean near 1.
+    """
 
     features: Tensor
     targets: Tensor
     mask: Tensor | None = None
+    weights: Tensor | None = None
 
     def take(self, rows: Tensor) -> "Examples":
         """Return some of the rows."""
-        mask = None if self.mask is None else self.mask[rows]
-        return Examples(self.features[rows], self.targets[rows], mask)
+        mask, weights = rows_of(self.mask, rows), rows_of(self.weights, rows)
+        return Examples(self.features[rows], self.targets[rows], mask, weights)
 
 
 def head_inputs(head: nn.Module, features: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
@@ -65,7 +69,7 @@ def head_inputs(head: nn.Module, features: Tensor, mask: Tensor | None) -> tuple
 def measure_risk(head: nn.Module, task: Task, rows: Examples) -> float:
     """Return the figure that early stopping minimises."""
     scores = forward_frozen(head, *head_inputs(head, rows.features, rows.mask))
-    return task.risk(scores, rows.targets)
+    return task.risk(scores, rows.targets, rows.weights)
 
 
 def mlp_head(inputs: int, outputs: int, hidden: int | None = None) -> nn.Module:
@@ -137,12 +141,12 @@ def step_head(
     `noise` is the deviation of Gaussian noise to add to the features.
     """
     for batch in batches:
-        inputs, targets, mask = train.take(batch)
+        inputs, targets, mask, weights = train.take(batch)
         if noise:
             inputs = inputs + noise * torch.randn_like(inputs)
         optimizer.zero_grad()
         scores = forward_training(head, *head_inputs(head, inputs, mask))
-        task.losses(scores, targets).mean().backward()
+        task.losses(scores, targets, weights).mean().backward()
         optimizer.step()
 
 

@@ -11,12 +11,24 @@ HEADLINES = {"binary": "auc", "multiclass": "accuracy", "regression": "r2"}
 METRIC_NAMES = {"accuracy": "accuracy", "auc": "AUC", "r2": "R²"}
 
 
+def weighted_mean(values: Tensor, weights: Tensor | None) -> Tensor:
+    """Return the mean over the rows of `values`, ``[rows]`` or ``[rows, outputs]``."""
+    if weights is None:
+        return values.mean(0)
+    return weights.to(values) @ values / weights.sum().to(values)
+
+
+def rows_of(values: Tensor | None, rows: Tensor | slice) -> Tensor | None:
+    """Return some rows of a tensor that may be None, as weights are."""
+    return None if values is None else values[rows]
+
+
 @dataclass(frozen=True)
 class Task:
     """A prediction task. Scores are ``[rows, outputs]``: a logit per class, or a value per target.
 
     Targets are class numbers ``[rows]``, with 1 the positive class of a binary task, or
-    standardised values ``[rows, outputs]``.
+    standardised values ``[rows, outputs]``. Sample weights are ``[rows]``, or None for equal ones.
     """
 
     kind: Literal["binary", "multiclass", "regression"]
@@ -32,22 +44,24 @@ class Task:
         """Return the metric that sums a model up. Rows of one class have no AUC."""
         return HEADLINES[self.kind] if HEADLINES[self.kind] in measured else "accuracy"
 
-    def losses(self, scores: Tensor, targets: Tensor) -> Tensor:
-        """Return each row's cross-entropy or mean squared error."""
+    def losses(self, scores: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Return each row's cross-entropy or mean squared error, times its weight."""
         if self.is_regression:
-            return (scores - targets).square().mean(1)
-        return nn.functional.cross_entropy(scores, targets, reduction="none")
+            losses = (scores - targets).square().mean(1)
+        else:
+            losses = nn.functional.cross_entropy(scores, targets, reduction="none")
+        return losses if weights is None else losses * weights
 
-    def risk(self, scores: Tensor, targets: Tensor) -> float:
+    def risk(self, scores: Tensor, targets: Tensor, weights: Tensor | None = None) -> float:
         """Return the figure that early stopping minimises.
 
         With many classes it is the Brier score: cross-entropy turns up from overconfidence on a
         few rows while accuracy is still rising.
         """
         if self.kind != "multiclass":
-            return float(self.losses(scores, targets).mean())
+            return float(weighted_mean(self.losses(scores, targets), weights))
         truth = nn.functional.one_hot(targets, self.outputs)
-        return float((scores.softmax(1) - truth).square().sum(1).mean())
+        return float(weighted_mean((scores.softmax(1) - truth).square().sum(1), weights))
 
     def strata(self, targets: Tensor) -> Tensor:
         """Return a group number per row: its class, or for values which tail it lies in."""
@@ -66,23 +80,36 @@ class Task:
         """Return the predicted class numbers, or the predicted values."""
         return scores if self.is_regression else self.shift(scores).argmax(1)
 
-    def baseline(self, targets: Tensor) -> Tensor:
+    def baseline(self, targets: Tensor, weights: Tensor | None = None) -> Tensor:
         """Return the scores ``[outputs]`` of a model that sees no features."""
         if self.is_regression:
-            return targets.mean(0)
-        counts = torch.bincount(targets, minlength=self.outputs) + 1.0
+            return weighted_mean(targets, weights)
+        # On the CPU, where a weighted count is deterministic.
+        counts = torch.bincount(
+            targets.cpu(), None if weights is None else weights.cpu(), self.outputs
+        )
+        counts = counts.to(targets.device) + 1.0
         return (counts / counts.sum()).log()
 
-    def measure(self, scores: Tensor, targets: Tensor) -> dict[str, float]:
+    def measure(
+        self, scores: Tensor, targets: Tensor, weights: Tensor | None = None
+    ) -> dict[str, float]:
         """Return whichever of ``accuracy``, ``auc`` and ``r2`` these rows define."""
         from sklearn.metrics import r2_score, roc_auc_score
 
         scores, targets = scores.detach().cpu(), targets.cpu()
+        weights = None if weights is None else weights.cpu().double()
         if self.is_regression:
-            return {"r2": float(r2_score(targets, scores))} if len(targets) > 1 else {}
+            if len(targets) < 2:
+                return {}
+            return {"r2": float(r2_score(targets, scores, sample_weight=weights))}
         if not len(targets):
             return {}
-        metrics = {"accuracy": float((self.decide(scores) == targets).double().mean())}
+        metrics = {
+            "accuracy": float(weighted_mean((self.decide(scores) == targets).double(), weights))
+        }
         if self.kind == "binary" and len(targets.unique()) == 2:
-            metrics["auc"] = float(roc_auc_score(targets, scores[:, 1] - scores[:, 0]))
+            metrics["auc"] = float(
+                roc_auc_score(targets, scores[:, 1] - scores[:, 0], sample_weight=weights)
+            )
         return metrics

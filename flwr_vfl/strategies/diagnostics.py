@@ -9,7 +9,7 @@ from torch import Tensor
 
 from flwr_vfl.data.names import quote
 from flwr_vfl.hooks.server import HookContext
-from flwr_vfl.models.task import METRIC_NAMES, Task
+from flwr_vfl.models.task import METRIC_NAMES, Task, rows_of
 from flwr_vfl.strategies.frozen import Embedded
 from flwr_vfl.strategies.model import Outcome, ServerModel
 
@@ -46,7 +46,7 @@ def warnings_about(
     """Yield warnings from the test rows. `alone` has each party's own scores of those it holds."""
     task, targets = model.task, test.targets
     guessed = model.tensors["baseline"].expand_as(outcome.scores)
-    metric, score, guess, error = _compare(task, outcome.scores, guessed, targets)
+    metric, score, guess, error = _compare(task, outcome.scores, guessed, targets, test.weights)
     if score - guess <= 2 * error:
         yield (
             f"Warning: the model is no better than guessing, as far as the test rows can tell: "
@@ -55,7 +55,7 @@ def warnings_about(
         )
     for party, held in zip(alone, test.mask.T, strict=True):
         metric, own, score, error = _compare(
-            task, alone[party], outcome.scores[held], targets[held]
+            task, alone[party], outcome.scores[held], targets[held], rows_of(test.weights, held)
         )
         if len(alone) > 1 and own - score > max(_CLEAR_GAP, 2 * error):
             yield (
@@ -68,13 +68,16 @@ def warnings_about(
 
 
 def _compare(
-    task: Task, first: Tensor, second: Tensor, targets: Tensor
+    task: Task, first: Tensor, second: Tensor, targets: Tensor, weights: Tensor | None
 ) -> tuple[str, float, float, float]:
     """Return the headline metric, its value for both scores, and their gap's standard error."""
     rows = torch.arange(len(targets))[:: 1 + len(targets) // _MOST_ROWS]
 
     def both(rows: Tensor) -> list[dict[str, float]]:
-        return [task.measure(scores[rows], targets[rows]) for scores in (first, second)]
+        return [
+            task.measure(scores[rows], targets[rows], rows_of(weights, rows))
+            for scores in (first, second)
+        ]
 
     whole = both(rows)
     if (metric := task.headline(whole[0])) not in whole[0] or len(rows) < _JACKKNIFE_GROUPS:

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from flwr_vfl import storage
-from flwr_vfl.data.labels.splitting import TEST, TRAIN, VALIDATION
+from flwr_vfl.data.labels.splitting import PARTS, TRAIN, periods
 from flwr_vfl.data.writing import csv_bytes
 from flwr_vfl.errors import PartyError
 from flwr_vfl.hooks.server import HookContext
@@ -43,7 +43,8 @@ def finalize(
         preprocessing=state.own.preprocessing if state.own else None,
         hooks=plan.pipeline.names,
     )
-    baseline = rows.task.baseline(data.part(TRAIN).targets).to(state.validator.like)
+    train = data.part(TRAIN)
+    baseline = rows.task.baseline(train.targets, train.weights).to(state.validator.like)
     tensors = {"baseline": baseline, "scale": rows.scale}
     tensors |= storage.nest(
         "own", state.own.schedule.model.learner.module.state_dict() if state.own else {}
@@ -70,6 +71,7 @@ def _gather(state: TrainingState, replies: Mapping[str, Embeddings]) -> Embedded
             tensor.to(mask.device) for tensor in (rows.targets[order], rows.split[order], order)
         )
         data = Embedded(blocks, mask, *aligned)
+        data.weights = None if rows.weights is None else rows.weights[order].to(mask.device)
         usable = dict(zip(parties, data.part(TRAIN).mask.any(0).tolist(), strict=True))
         if all(usable.values()):
             return data
@@ -122,14 +124,21 @@ def _metrics(
     if plan.settings.label_epsilon is None:
         cure = "" if rows.task.is_regression else " Set label_epsilon to limit that."
         notes.append(f"Parties can infer the training labels from their gradients.{cure}")
-    parts = {"train": TRAIN, "validation": VALIDATION, "test": TEST}
+    elif rows.weights is not None:
+        notes.append(
+            "Under label_epsilon the parties train without the weights, which could give labels "
+            "away. The final head and the scores use them."
+        )
+    dates = rows.labels.dates
     return {
         "task": rows.task.kind,
         "defense": plan.settings.defense,
         "hooks": plan.pipeline.names,
         "label_epsilon": plan.settings.label_epsilon,
         "rows": len(data),
-        "split": {name: int((data.split == part).sum()) for name, part in parts.items()},
+        "split": {name: int((data.split == part).sum()) for name, part in PARTS.items()},
+        "periods": None if dates is None else periods(dates, rows.split.numpy()),
+        "weight": plan.settings.weight,
         "rows_held_by_nobody": len(rows.ids) - len(data),
         "unlabelled_rows": rows.labels.unlabelled,
         **scores,

@@ -13,6 +13,7 @@ from flwr_vfl.hooks.server import Blocks, HookContext, join
 from flwr_vfl.models.calibration import fit_top
 from flwr_vfl.models.heads import Examples, fit_head, head_inputs
 from flwr_vfl.models.passes import forward_frozen
+from flwr_vfl.models.task import rows_of
 from flwr_vfl.randomness import derive_generator
 from flwr_vfl.strategies.model import ServerModel
 
@@ -21,13 +22,14 @@ _KEPT_ROWS = {TRAIN: 20_000, VALIDATION: 5_000, TEST: 5_000}
 
 @dataclass
 class Embedded:
-    """Rows with their final embeddings, true targets and part of the split."""
+    """Rows with their final embeddings, true targets, part of the split and any weights."""
 
     blocks: Blocks
     mask: Tensor
     targets: Tensor
     split: Tensor
     rows: Tensor
+    weights: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.mask)
@@ -35,7 +37,8 @@ class Embedded:
     def __getitem__(self, index: Tensor | slice) -> Self:
         blocks = {party: block[index] for party, block in self.blocks.items()}
         rest = (self.mask, self.targets, self.split, self.rows)
-        return type(self)(blocks, *(tensor[index] for tensor in rest))
+        mask, targets, split, rows = (tensor[index] for tensor in rest)
+        return type(self)(blocks, mask, targets, split, rows, rows_of(self.weights, index))
 
     def part(self, part: int) -> Self:
         """Return one part of the split. The parts lie in order, so this copies nothing."""
@@ -47,7 +50,7 @@ class Embedded:
         for part, most in _KEPT_ROWS.items():
             rows = (self.split.cpu() == part).nonzero()[:, 0]
             chosen.append(rows[torch.randperm(len(rows), generator=generator)[:most]])
-        sample = dict(vars(self[torch.cat(chosen)]))
+        sample = {k: v for k, v in vars(self[torch.cat(chosen)]).items() if v is not None}
         tensors = storage.nest("blocks", sample.pop("blocks")) | sample
         fields = {"parties": list(self.blocks)}
         storage.save(folder / "embeddings.safetensors", "embeddings", fields, tensors)
@@ -76,13 +79,14 @@ def fit_final(model: ServerModel, data: Embedded, key: bytes, *, refit: bool) ->
         known.mask,
         rows=known.rows,
         targets=known.targets,
+        weights=known.weights,
         is_validation=known.split == VALIDATION,
         generator=derive_generator(key, "hooks"),
     )
     pipeline = model.pipeline
     features = join(pipeline.before_head(pipeline.arrive(known.blocks, context), context)).detach()
     if refit:
-        examples = Examples(features, known.targets, context.mask)
+        examples = Examples(features, known.targets, context.mask, known.weights)
         train = examples.take(context.available.any(1) & ~context.is_validation)
         validation = examples.take(context.is_validation)
         fit_head(model.head, model.task, train, validation, derive_generator(key, "head"))
@@ -90,7 +94,7 @@ def fit_final(model: ServerModel, data: Embedded, key: bytes, *, refit: bool) ->
     model.tensors = {name: value for name, value in model.tensors.items() if name != "top"}
     if model.task.kind == "binary":
         scores = forward_frozen(model.head, *head_inputs(model.head, features, context.mask))
-        if (fitted := fit_top(scores, known.targets)) is not None:
+        if (fitted := fit_top(scores, known.targets, known.weights)) is not None:
             model.tensors["top"] = fitted.to(features)
     held_out = known.part(VALIDATION) if context.is_validation.any() else known
     calibration = model.context(
@@ -98,6 +102,7 @@ def fit_final(model: ServerModel, data: Embedded, key: bytes, *, refit: bool) ->
         held_out.mask,
         rows=held_out.rows,
         targets=held_out.targets,
+        weights=held_out.weights,
         notes=context.notes,
         findings=context.findings,
     )

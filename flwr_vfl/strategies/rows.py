@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from flwr_vfl.data.labels.reading import Labels
-from flwr_vfl.data.labels.splitting import TRAIN, split_rows
+from flwr_vfl.data.labels.splitting import TRAIN, split_by_date, split_rows
 from flwr_vfl.errors import InputError
 from flwr_vfl.models.task import Task
 from flwr_vfl.privacy.randomized_response import flip_labels
@@ -24,6 +24,11 @@ class JobRows:
     training_targets : Tensor
         The targets that the parties are trained against. Under label protection they are flipped,
         and nothing a party can see may depend on any others.
+    weights : Tensor, optional
+        ``[rows]``, above zero and with a mean of 1 over the training rows. None without `weight`.
+    training_weights : Tensor, optional
+        The weights that the parties are trained with. None under label protection, because
+        weights often depend on the true label and show in the size of a gradient.
     """
 
     def __init__(self, labels: Labels, settings: StrategySettings, secret: bytes) -> None:
@@ -33,12 +38,19 @@ class JobRows:
         outputs = len(target.classes) or len(target.columns)
         self.task = Task(target.kind, outputs, settings.threshold)
         training_targets = self._protect(settings.label_epsilon, settings.dataset, secret)
-        split = labels.split
+        split, shares = labels.split, (settings.validation_share, settings.test_share)
+        if labels.dates is not None:
+            split = split_by_date(labels.dates, *shares)
         if split is None:
             strata = None if self.task.is_regression else training_targets
-            shares = settings.validation_share, settings.test_share
             split = split_rows(len(values), strata, *shares, derive_key(secret, "split"))
         self.split = torch.from_numpy(split.copy())
+        self.weights: torch.Tensor | None = None
+        if labels.weights is not None:
+            relative = labels.weights / labels.weights.max()
+            weights = torch.from_numpy(relative / relative[split == TRAIN].mean())
+            self.weights = weights.to(getattr(torch, settings.precision))
+        self.training_weights = self.weights if settings.label_epsilon is None else None
         self.scale = torch.zeros(0)
         self.targets, self.training_targets = torch.tensor(values), torch.tensor(training_targets)
         if self.task.is_regression:
@@ -52,6 +64,8 @@ class JobRows:
         """Return a digest of everything read from the labels file. It never leaves the server."""
         digest = hashlib.sha256("\0".join(self.ids).encode())
         digest.update(self.labels.values.tobytes() + self.split.numpy().tobytes())
+        if self.labels.weights is not None:
+            digest.update(self.labels.weights.tobytes())
         if self.labels.features is not None:
             digest.update(self.labels.features.digest().encode())
         return digest.hexdigest()

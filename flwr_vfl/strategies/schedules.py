@@ -58,7 +58,8 @@ class EpochTeam(Team):
     def _gradient(self, rows: Examples) -> Tensor:
         features = rows.features.detach().requires_grad_()
         scores = self.head.eval()(*head_inputs(self.head, features, rows.mask))
-        return torch.autograd.grad(self.task.losses(scores, rows.targets).sum(), features)[0]
+        loss = self.task.losses(scores, rows.targets, rows.weights).sum()
+        return torch.autograd.grad(loss, features)[0]
 
 
 class BatchTeam(Team):
@@ -105,7 +106,7 @@ class BatchTeam(Team):
         self.optimizer.zero_grad()
         with seeded(derive_seed(self.key, "head", progress.version), features.device):
             scores = forward_training(self.head, *head_inputs(self.head, features, examples.mask))
-            self.task.losses(scores, examples.targets).mean().backward()
+            self.task.losses(scores, examples.targets, examples.weights).mean().backward()
         self.optimizer.step()
         assert features.grad is not None
         self._send(features.grad, blocks, context)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from flwr_vfl.data.labels.splitting import TEST, TRAIN, VALIDATION
-from flwr_vfl.models.heads import draw_seed, feature_scale, fit_head, mlp_head
+from flwr_vfl.models.heads import Examples, draw_seed, feature_scale, fit_head, mlp_head
 from flwr_vfl.models.passes import forward_frozen
-from flwr_vfl.models.task import Task
+from flwr_vfl.models.task import Task, rows_of, weighted_mean
 from flwr_vfl.randomness import derive_generator, seeded
 from flwr_vfl.strategies.diagnostics import warnings_about
 from flwr_vfl.strategies.frozen import Embedded
@@ -24,30 +24,38 @@ def score_model(model: ServerModel, data: Embedded, key: bytes) -> tuple[dict[st
     test, task, names = data.part(TEST), model.task, model.manifest.parties
     held_out = data.part(VALIDATION)
     scores = model.predict(held_out.blocks, held_out.mask).scores
-    metrics: dict[str, Any] = {"validation": task.measure(scores, held_out.targets)}
+    metrics: dict[str, Any] = {
+        "validation": task.measure(scores, held_out.targets, held_out.weights)
+    }
     if not len(test):
         return metrics | {"test": {}, "parties": {}, "by_presence": []}, []
     outcome = model.predict(test.blocks, test.mask)
     suspected = outcome.suspects.sum(0) / test.mask.sum(0).clamp_min(1)
     alone = {name: scores_alone(data, name, task, key) for name in names}
     metrics |= {
-        "test": task.measure(outcome.scores, test.targets),
+        "test": task.measure(outcome.scores, test.targets, test.weights),
         "parties": {
-            name: {"alone": task.measure(alone[name], test.targets[held]), "suspected": float(rate)}
+            name: {
+                "alone": task.measure(alone[name], test.targets[held], rows_of(test.weights, held)),
+                "suspected": float(rate),
+            }
             for name, rate, held in zip(names, suspected, test.mask.T, strict=True)
         },
         "by_presence": _by_presence(model, test, outcome.scores),
     }
     if any(hook.corrects for hook in model.pipeline.hooks):
         uncorrected = model.predict(test.blocks, test.mask, correct=False).scores
-        metrics["test_uncorrected"] = task.measure(uncorrected, test.targets)
+        metrics["test_uncorrected"] = task.measure(uncorrected, test.targets, test.weights)
     strict = model.predict(test.blocks, test.mask, certify=True)
     if (proven := strict.proven(task, test.targets)) is not None:
-        by_class = [proven[test.targets == label].mean() for label in test.targets.unique()]
+        by_class = [
+            weighted_mean(proven[rows], rows_of(test.weights, rows))
+            for rows in test.targets == test.targets.unique()[:, None]
+        ]
         metrics["certified"] = {
-            "accuracy": float(proven.mean()),
+            "accuracy": float(weighted_mean(proven, test.weights)),
             "balanced_accuracy": float(torch.stack(by_class).mean()),
-            "test": task.measure(strict.scores, test.targets),
+            "test": task.measure(strict.scores, test.targets, test.weights),
         }
     return metrics, [
         *warnings_about(model, test, outcome, alone),
@@ -77,12 +85,12 @@ def scores_alone(data: Embedded, party: str, task: Task, key: bytes) -> Tensor:
         rows = (own & (data.split == part)).nonzero()[:, 0]
         if part != TEST:
             rows = rows[torch.randperm(len(rows), generator=generator)[:_MOST_SOLO_ROWS]]
-        parts.append((data.blocks[party][rows], data.targets[rows]))
+        parts.append(Examples(data.blocks[party], data.targets, None, data.weights).take(rows))
     block = parts[0][0]
     if not len(block):
         return task.baseline(data.part(TRAIN).targets).to(block).expand(len(parts[2][0]), -1)
     centre, scale = block.mean(0), feature_scale(block, task)
-    train, validation, test = (((x - centre) / scale, y) for x, y in parts)
+    train, validation, test = (p._replace(features=(p.features - centre) / scale) for p in parts)
     with seeded(draw_seed(generator)):
         head = mlp_head(block.shape[1], task.outputs).to(block)
     fit_head(head, task, train, validation, generator, checks=5)
@@ -95,7 +103,11 @@ def _by_presence(model: ServerModel, test: Embedded, scores: Tensor) -> list[dic
         {
             "present": [p for p, on in zip(test.blocks, patterns[index], strict=True) if on],
             "rows": int(counts[index]),
-            **model.task.measure(scores[which == index], test.targets[which == index]),
+            **model.task.measure(
+                scores[which == index],
+                test.targets[which == index],
+                rows_of(test.weights, which == index),
+            ),
         }
         for index in counts.argsort(descending=True, stable=True)[:_MOST_PATTERNS]
     ]

@@ -134,6 +134,8 @@ class Team(ABC):
             held[:, self.parties.index(party)] = False
         blocks, mask = self._validator.place(sent, self.parties, held)
         targets = self.plan.rows.training_targets[rows].to(mask.device)
+        weights = self.plan.rows.training_weights
+        weights = None if weights is None else weights[rows].to(mask.device)
         context = HookContext(
             phase,
             self.parties,
@@ -141,11 +143,12 @@ class Team(ABC):
             task=self.task,
             rows=rows,
             targets=targets,
+            weights=weights,
             trusted=self.plan.trusted,
             generator=derive_generator(self.key, phase, self.progress.version),
         )
         blocks = self.plan.pipeline.arrive(blocks, context)
-        return blocks, context, Examples(join(blocks), targets, context.mask)
+        return blocks, context, Examples(join(blocks), targets, context.mask, weights)
 
     def _send(self, gradient: Tensor, blocks: Blocks, context: HookContext) -> None:
         """Keep each party's share of `gradient`: its columns, and the rows that it holds."""

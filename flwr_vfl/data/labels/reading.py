@@ -1,4 +1,4 @@
-"""Reading the label holder's rows: the target, an optional split, and its own features."""
+"""Reading the label holder's rows: the target, any split and weights, and its own features."""
 
 import os
 from collections.abc import Mapping
@@ -11,11 +11,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from flwr_vfl.data import cells
-from flwr_vfl.data.cells import Rows
-from flwr_vfl.data.labels.splitting import TEST, TRAIN, VALIDATION
+from flwr_vfl.data.cells import Floats, Rows
+from flwr_vfl.data.labels.split_column import read_split_column
 from flwr_vfl.data.labels.target import Target
 from flwr_vfl.data.labels.target_checks import check_varies, class_notes, leak_notes
 from flwr_vfl.data.labels.targets import is_labelled, read_target
+from flwr_vfl.data.labels.weights import read_weights
 from flwr_vfl.data.names import Names, fold, quote
 from flwr_vfl.data.options import LabelOptions
 from flwr_vfl.data.sources.arrays import id_sheet, split_pair
@@ -29,12 +30,6 @@ from flwr_vfl.data.values.placeholders import read_codes
 from flwr_vfl.errors import InputError
 
 __all__ = ["Labels", "Target", "check_matched", "read_labels"]
-
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), TRAIN),
-    **dict.fromkeys(("validation", "validate", "valid", "val", "dev"), VALIDATION),
-    **dict.fromkeys(("test", "testing", "holdout"), TEST),
-}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,6 +52,10 @@ class Labels:
         How many rows were left out for lack of a label.
     notes : list of str
         What the owner should know about the file and the target.
+    weights : ndarray, optional
+        Each row's weight, above zero. Rows of weight zero are left out.
+    dates : ndarray, optional
+        Each row's date in days since 1970, if the split column holds dates.
     """
 
     name: str
@@ -69,6 +68,8 @@ class Labels:
     table: Table
     unlabelled: int
     notes: list[str]
+    weights: Floats | None = None
+    dates: Floats | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -99,11 +100,15 @@ def read_labels(source: object, options: LabelOptions, *, name: str = "the label
         table = _bare_labels(source, options, name)
         names, targets = Names(table.columns, name), list(table.columns)
     rows = _labelled_rows(table, targets, options)
+    unlabelled, used = len(table) - len(rows), set(targets)
+    weights = split = dates = None
+    if options.weight is not None:
+        used.add(column := names.require(options.weight, "weight column"))
+        rows, weights = read_weights(table, column, rows)
     target, values = read_target(table, targets, rows, options)
-    split, used = None, set(targets)
     if options.split_column is not None:
         used.add(column := names.require(options.split_column, "split column"))
-        split = _read_split(table, column, rows)
+        split, dates = read_split_column(table, column, rows)
 
     _check_kinds(names, table.name, options)
     others = {name: column for name, column in table.columns.items() if name not in used}
@@ -119,8 +124,10 @@ def read_labels(source: object, options: LabelOptions, *, name: str = "the label
         split=split,
         features=own if set(others) - ignored else None,
         table=own,
-        unlabelled=len(table) - len(rows),
+        unlabelled=unlabelled,
         notes=notes,
+        weights=weights,
+        dates=dates,
     )
 
 
@@ -211,17 +218,3 @@ def _is_placeholder(table: Table, name: str, options: LabelOptions) -> cells.Mas
         return np.zeros(len(table), bool)
     parser = Parser("number", table.decimal)
     return np.isin(parser.parse(table, name), read_codes(declared, parser, table.name))
-
-
-def _read_split(table: Table, name: str, rows: Rows) -> NDArray[np.int8]:
-    words, codes = cells.distinct(cells.take(table.columns[name], rows))
-    split = np.array([_SPLITS.get(key, -1) for key in cells.category_keys(words)], np.int8)[codes]
-    if (split < 0).any():
-        first = split.argmin()
-        raise InputError(
-            f"{table.name}: the split column '{name}' has {quote(words[codes[first]].as_py())} on "
-            f"{table.place(rows[first])}. Write train, validation or test in every labelled row."
-        )
-    if not (split == TRAIN).any():
-        raise InputError(f"{table.name}: no row says train in '{name}'. Mark the training rows.")
-    return split

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from flwr_vfl.errors import InputError
 
 TRAIN, VALIDATION, TEST = 0, 1, 2
+PARTS = {"train": TRAIN, "validation": VALIDATION, "test": TEST}
 
 
 def split_rows(
@@ -45,6 +46,35 @@ def split_rows(
     split[order[rank < np.repeat(tested + validated, sizes)]] = VALIDATION
     split[order[rank < np.repeat(tested, sizes)]] = TEST
     return split
+
+
+def split_by_date(dates: NDArray[np.float64], validation: float, test: float) -> NDArray[np.int8]:
+    """Make the latest rows `TEST`, those before them `VALIDATION`, and the earliest `TRAIN`.
+
+    Rows of one date stay together, so each part comes only as near to its share as that allows.
+    """
+    distinct, which, counts = np.unique(dates, return_inverse=True, return_counts=True)
+    held_out = [(part, share) for part, share in ((TEST, test), (VALIDATION, validation)) if share]
+    if len(distinct) <= len(held_out):
+        raise InputError(
+            f"The split column has {len(distinct)} different date(s), and a split by date needs "
+            f"{len(held_out) + 1}, one for each part. Name a column of finer dates, or of train, "
+            "validation and test."
+        )
+    before = np.cumsum(counts) - counts
+    parts, end, left = np.full(len(distinct), TRAIN, np.int8), len(distinct), len(dates)
+    for position, (part, share) in enumerate(held_out):
+        starts = np.arange(len(held_out) - position, end)
+        start = starts[np.abs(left - before[starts] - share * len(dates)).argmin()]
+        parts[start:end], end, left = part, start, before[start]
+    return parts[which]
+
+
+def periods(dates: NDArray[np.float64], split: NDArray[np.int8]) -> dict[str, list[str]]:
+    """Return the first and the last day of each part that has rows."""
+    days = np.floor(dates).astype("datetime64[D]")
+    held = {name: days[split == part] for name, part in PARTS.items()}
+    return {name: [str(own.min()), str(own.max())] for name, own in held.items() if len(own)}
 
 
 def _apportion(
