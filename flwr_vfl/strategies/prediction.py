@@ -98,7 +98,8 @@ class GridPredictor:
     reachable : iterable of str, optional
         The only parties to ask.
     one_call : bool
-        Whether this serves a single batch, which goes on with a party that is too large to seal.
+        Whether this serves a single batch. That goes on with a party that is too large to seal,
+        and warns of one that holds none of its ids.
     """
 
     def __init__(
@@ -111,7 +112,7 @@ class GridPredictor:
         one_call: bool = False,
     ) -> None:
         self.model, self.options, self._scorer = model, options, Scorer(model)
-        manifest, settings = model.manifest, model.settings
+        manifest, settings, self._one_call = model.manifest, model.settings, one_call
         for name in set(options.without) - set(manifest.weights):
             raise InputError(
                 f"'without' names no party {name!r:.80}. {suggest(name, [*manifest.weights])}"
@@ -188,7 +189,7 @@ class GridPredictor:
         notes = [
             f"The party '{party}' holds none of the ids to score."
             for party in answers
-            if not rows[party].held.any()
+            if self._one_call and not rows[party].held.any()
         ]
         frame = self._scorer.score(table, inputs, rows, options, notes)
         cached = len(table) - int(np.any([*lacking.values()], axis=0).sum())

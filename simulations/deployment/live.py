@@ -4,13 +4,14 @@ import argparse
 import json
 import shutil
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import tomli_w
 
-from flwr_vfl import Job
+from flwr_vfl import Job, predict
 from flwr_vfl.settings import read_toml
 from simulations.deployment import live_timing
 from simulations.deployment.cluster import Cluster
@@ -19,6 +20,7 @@ from simulations.deployment.live_load import load
 from simulations.federations import federation, print_row, trained
 
 _LARGE_PARTY = "bureau"
+_IN_PROCESS_CALLS = 50
 
 
 def main() -> None:
@@ -44,6 +46,7 @@ def main() -> None:
             _install(simulated, cluster)
             if options.only != "load":
                 _latency(cluster, job, ids, options.calls, options.rows)
+                _one_row_in_process(simulated, ids[:_IN_PROCESS_CALLS])
             if options.only != "latency":
                 load(cluster, simulated, ids, options.clients, options.seconds)
 
@@ -79,7 +82,23 @@ def _latency(cluster: Cluster, job: Job, ids: list[str], calls: int, rows: int) 
     module.write_text(usual)
     print_row(["call", "times", "median s", "99th percentile s"])
     for kind, seconds in json.loads((cluster.holder / live_timing.RESULT).read_text()).items():
-        print_row([kind, len(seconds), *(f"{s:.4f}" for s in np.percentile(seconds, [50, 99]))])
+        _print_times(kind, seconds)
+
+
+def _one_row_in_process(simulated: Job, ids: list[str]) -> None:
+    """Time `predict` at its quickest: each party's row is handed to it, so no file is read."""
+    frames = {n: pd.read_csv(p.data, dtype={"id": str}) for n, p in simulated.parties.items()}
+    seconds = []
+    for id_ in ids:
+        rows = {name: frame[frame["id"] == id_] for name, frame in frames.items()}
+        began = time.perf_counter()
+        predict(simulated.out, rows)
+        seconds.append(time.perf_counter() - began)
+    _print_times("predict of one row, in process", seconds)
+
+
+def _print_times(kind: str, seconds: list[float]) -> None:
+    print_row([kind, len(seconds), *(f"{s:.4f}" for s in np.percentile(seconds, [50, 99]))])
 
 
 if __name__ == "__main__":
