@@ -123,6 +123,8 @@ class Lookups:
             evaluated = key.evaluate(blinded.numpy())
         except ValueError as error:
             raise RefusedError(Refusal.MALFORMED, f"A malformed query: {error}") from error
+        if rows is not None:
+            store.log("table", model=request.model, dataset=dataset.name, rows=len(rows))
         if asked:
             store.log("match", purpose="predict", dataset=dataset.name, ids_asked=asked)
             store.log("release", **record.release | {"rows": asked})

@@ -24,6 +24,7 @@ UNREACHABLE = "unreachable"
 
 _MAX_REFUSALS = 4
 _LONGEST_PAUSE_SECONDS = 1.0
+_PAUSE_PER_POLL = 3
 _PAUSE_SLICE_SECONDS = 0.01
 _MOST_SUPERSEDED = 64
 _GRACE_SECONDS = 10.0
@@ -301,6 +302,7 @@ class Federation:
         """Return the replies that came. A greeting's error is raised, or else put in `failures`."""
         parties = {id_: party for party, delivery in waiting.items() for id_ in delivery.nodes}
         ids = [*parties, *self._directory.unanswered, *self._superseded]
+        asked_at = time.monotonic()
         replies, pulled = [], self._poller.pull(ids) if ids else []
         for reply in pulled:
             id_ = reply.metadata.reply_to_message_id
@@ -316,7 +318,10 @@ class Federation:
                 replies.append((parties.pop(id_), reply))
         if not pulled:
             self._notice_restarts(waiting)
-            pause = min(_LONGEST_PAUSE_SECONDS, 0.001 + (time.monotonic() - began) / 20)
+            # A poll costs the SuperLink as much as a part of a message, which waits meanwhile.
+            now = time.monotonic()
+            pause = max(0.001 + (now - began) / 20, _PAUSE_PER_POLL * (now - asked_at))
+            pause = min(_LONGEST_PAUSE_SECONDS, pause)
             slices = math.ceil(pause / _PAUSE_SLICE_SECONDS) if interrupted else 1
             for _ in range(slices):
                 if interrupted and interrupted():
