@@ -73,7 +73,8 @@ def _latency(cluster: Cluster, job: Job, ids: list[str], calls: int, rows: int) 
     module = cluster.folder / "app" / "server_app.py"
     usual, root = module.read_text(), Path(__file__).parents[2]
     module.write_text(
-        f"import sys\nsys.path.append({str(root)!r})\nfrom {live_timing.__name__} import app\n"
+        f"import sys\nsys.path.append({str(root)!r})\nimport {live_timing.__name__} as timing\n"
+        "app = timing.app\n"
     )
     cluster.submit("run")
     status, output = cluster.finish("run", None)
