@@ -38,7 +38,8 @@ class PollingApp:
         else:
             key = metadata.run_id, metadata.message_id
             work = self._worker.submit(self._app, message, context)
-        polls = envelope.POLLING in envelope.features_of(message.content)
+        offered = envelope.features_of(message.content)
+        polls = envelope.POLLING in offered or metadata.message_type == envelope.LOOKUP
         try:
             reply = work.result(self._seconds if polls else None)
         except TimeoutError:

@@ -7,8 +7,8 @@ from flwr.app import Message, RecordDict
 
 from flwr_vfl.clients.node import PartyNode
 from flwr_vfl.errors import InputError, explain_memory
-from flwr_vfl.protocol.envelope import ProtocolVersionError
-from flwr_vfl.protocol.messages import REQUESTS, Request
+from flwr_vfl.protocol.envelope import ProtocolVersionError, compact
+from flwr_vfl.protocol.messages import REQUESTS, Lookup, Request
 from flwr_vfl.protocol.refusals import Refusal, RefusedError
 from flwr_vfl.protocol.wire import pack, size_of, unpack
 
@@ -21,7 +21,8 @@ def reply_to(message: Message, node: PartyNode) -> Message:
     try:
         with explain_memory():
             request = _read(kind, message.content, node)
-            return Message(pack(*node.answer(request, message.metadata.run_id)), reply_to=message)
+            content = pack(*node.answer(request, message.metadata.run_id))
+            return Message(compact(content) if kind is Lookup else content, reply_to=message)
     except RefusedError as error:
         refusal, detail = error.refusal, str(error)
     except InputError as error:

@@ -23,11 +23,12 @@ POLL = "query.vfl_poll"
 # A party that offers this answers every message within `POLL_SECONDS`, if only with "pending".
 POLLING = "polling"
 POLL_SECONDS = 45.0
-# A party that offers this answers `LOOKUP`.
+# A party that offers this answers `LOOKUP`. Whoever sends one can poll, and read `compact` replies.
 LOOKUPS = "lookups"
 
 _ENVELOPE, _ARRAYS, _FEATURES = "vfl", "vfl.arrays", "vfl.features"
 _MAX_HEADER_CHARACTERS = 4096
+_LAYOUTS, _DATA, _MAX_COMPACT_BYTES = "layouts", "data", 2**16
 
 
 class ProtocolVersionError(ValueError):
@@ -45,6 +46,21 @@ def seal(fields: Mapping[str, object], arrays: dict[str, Array]) -> RecordDict:
         {"protocol": PROTOCOL_VERSION, "header": header, "checksum": _checksum(header, arrays)}
     )
     return RecordDict({_ENVELOPE: envelope, _ARRAYS: ArrayRecord(arrays)})
+
+
+def compact(content: RecordDict) -> RecordDict:
+    """Move small arrays into the envelope, which protocol 1 cannot read.
+
+    Flower sends each record, array and array's data in a request of its own, over four hops. For a
+    small message that is most of its time.
+    """
+    arrays = dict(content.array_records[_ARRAYS].items())
+    if sum(len(array.data) for array in arrays.values()) <= _MAX_COMPACT_BYTES:
+        layouts = {name: [a.dtype, list(a.shape), a.stype] for name, a in arrays.items()}
+        envelope = content.config_records[_ENVELOPE]
+        envelope[_LAYOUTS], envelope[_DATA] = json.dumps(layouts), [a.data for a in arrays.values()]
+        del content[_ARRAYS]
+    return content
 
 
 def offer(content: RecordDict, features: Collection[str]) -> RecordDict:
@@ -71,7 +87,7 @@ def verify(content: RecordDict) -> tuple[str, dict[str, Array]]:
         raise ProtocolVersionError(version, header)
     if not isinstance(header, str) or len(header) > _MAX_HEADER_CHARACTERS:
         raise ValueError("no header of a usable size")
-    named = dict(arrays.items()) if isinstance(arrays, ArrayRecord) else {}
+    named = dict(arrays.items()) if isinstance(arrays, ArrayRecord) else _compacted(envelope)
     if envelope.get("checksum") != _checksum(header, named):
         raise ValueError("wrong checksum")
     return header, named
@@ -86,6 +102,21 @@ def parse_header(header: object) -> dict[str, object]:
     if not isinstance(fields, dict):
         raise ValueError("the header is not a JSON object")
     return fields
+
+
+def _compacted(envelope: ConfigRecord) -> dict[str, Array]:
+    layouts, data = envelope.get(_LAYOUTS, "{}"), envelope.get(_DATA, [])
+    parts = [part for part in data if isinstance(part, bytes)] if isinstance(data, list) else []
+    if len(str(layouts)) > _MAX_HEADER_CHARACTERS or sum(map(len, parts)) > _MAX_COMPACT_BYTES:
+        raise ValueError("too much in the envelope")
+    arrays = {}
+    for (name, layout), part in zip(parse_header(layouts).items(), parts, strict=True):
+        match layout:
+            case [str(dtype), list(shape), str(stype)] if all(type(n) is int for n in shape):
+                arrays[name] = Array(dtype=dtype, shape=tuple(shape), stype=stype, data=part)
+            case _:
+                raise ValueError("an array has no layout")
+    return arrays
 
 
 def _checksum(header: str, arrays: dict[str, Array]) -> int:

@@ -1,7 +1,7 @@
-"""Let many threads ask the parties at once, with one exchange at a time under way for each party.
+"""Let many threads ask the parties at once, in shared exchanges.
 
 A SuperNode takes one message at a time. So whatever is asked of a party while it is busy goes to
-it together, in the next exchange, and a slow party holds up no other.
+it together, in its next exchange, and a slow party holds up no other.
 """
 
 import contextlib
@@ -15,14 +15,19 @@ import numpy as np
 from flwr.app import Message
 
 from flwr_vfl.errors import PartyError
+from flwr_vfl.protocol.envelope import LOOKUPS, POLLING
 from flwr_vfl.protocol.messages import Request
 from flwr_vfl.transport.federation import Federation
 from flwr_vfl.transport.rows import Ids, PartyRows
+from flwr_vfl.transport.tasks import Outcome, Task
 
 # It yields each request to send, is sent the reply, and returns the rows of the ids.
 Conversation = Generator[Request, Message, PartyRows]
 
 _TURN_SECONDS = 0.01
+# A SuperNode that finds no message waiting sleeps for three seconds. That is most of an exchange
+# with `flwr-vfl serve`, so its next message is sent while it is still at work on one.
+_TURNS_WITH_SERVE = 2
 
 
 @dataclass
@@ -31,13 +36,15 @@ class _Question:
     answer: Future[PartyRows] = field(default_factory=Future)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Turn:
     """The questions that one conversation answers. It has none while its party is searched for."""
 
+    party: str
     questions: list[_Question]
     conversation: Conversation | None = None
     positions: list[np.ndarray] = field(default_factory=list)
+    task: Task | None = None
 
 
 class Dispatcher:
@@ -54,9 +61,9 @@ class Dispatcher:
     ) -> None:
         self._federation, self._converse = federation, converse
         self._queued: dict[str, list[_Question]] = {}
-        self._turns: dict[str, _Turn] = {}
+        self._turns: list[_Turn] = []
         self._has_thread = False
-        # The first guards the two attributes above it. The second is held while the grid is used.
+        # The first guards `_queued` and `_has_thread`. The second guards `_turns` and the grid.
         self._queueing, self._stepping = threading.Lock(), threading.Lock()
 
     def ask(
@@ -114,65 +121,64 @@ class Dispatcher:
 
     def _step(self) -> None:
         try:
-            with self._queueing:
-                for party in self._idle():
-                    self._turns[party] = _Turn(self._queued.pop(party))
-                begun = [party for party in self._turns if party not in self._federation.waiting]
-            for party in begun:
-                self._begin(party)
-            for party, outcome in self._federation.step(self._has_news):
-                self._continue(party, outcome)
+            for party in self._ready():
+                self._turns.append(turn := _Turn(party, []))
+                self._begin(turn)
+            turns = {turn.task: turn for turn in self._turns if turn.task is not None}
+            for task, outcome in self._federation.step(turns, lambda: bool(self._ready())).items():
+                self._continue(turns[task], outcome)
         except BaseException as error:
             # The grid failed, or the user interrupted: nothing under way can be relied on.
-            self._federation.waiting.clear()
-            for party in list(self._turns):
-                self._finish(party, error)
+            for turn in list(self._turns):
+                self._finish(turn, error)
             raise
 
-    def _idle(self) -> list[str]:
-        return [party for party in self._queued if party not in self._turns]
+    def _ready(self) -> list[str]:
+        """Return the parties that have questions waiting, and room for another turn."""
 
-    def _has_news(self) -> bool:
+        def has_room(party: str) -> bool:
+            turns = [turn for turn in self._turns if turn.party == party]
+            is_served = {POLLING, LOOKUPS} <= (self._federation.features(party) or set())
+            is_found = all(turn.conversation for turn in turns)
+            return len(turns) < (_TURNS_WITH_SERVE if is_served and is_found else 1)
+
         with self._queueing:
-            return bool(self._idle())
+            return list(filter(has_room, self._queued))
 
-    def _begin(self, party: str) -> None:
-        turn = self._turns[party]
-        if (features := self._federation.features(party)) is None:
-            self._federation.search(party)
-            return
+    def _begin(self, turn: _Turn) -> None:
         with self._queueing:
-            turn.questions = _open([*turn.questions, *self._queued.pop(party, [])])
-        if not turn.questions:
-            del self._turns[party]
-            return
-        ids, *more = (question.ids for question in turn.questions)
-        if more:
-            ends = np.cumsum([len(question.ids) for question in turn.questions])[:-1]
-            ids, positions = np.unique(np.concatenate([ids, *more]), return_inverse=True)
-            turn.positions = np.split(positions, ends)
-        turn.conversation = self._converse(party, features, ids)
-        self._continue(party, None)
+            turn.questions = _open([*turn.questions, *self._queued.pop(turn.party, [])])
+        if (features := self._federation.features(turn.party)) is None:
+            turn.task = self._federation.search(turn.party)
+        elif not turn.questions:
+            self._turns.remove(turn)
+        else:
+            ids, *more = (question.ids for question in turn.questions)
+            if more:
+                ends = np.cumsum([len(question.ids) for question in turn.questions])[:-1]
+                ids, positions = np.unique(np.concatenate([ids, *more]), return_inverse=True)
+                turn.positions = np.split(positions, ends)
+            turn.conversation = self._converse(turn.party, features, ids)
+            self._continue(turn, None)
 
-    def _continue(self, party: str, outcome: Message | PartyError | None) -> None:
-        """Give a party's turn its reply or failure, or with None let it start."""
-        conversation = self._turns[party].conversation
-        if conversation is None:
-            return self._begin(party) if outcome is None else self._finish(party, outcome)
+    def _continue(self, turn: _Turn, outcome: Outcome) -> None:
+        """Give a turn its reply or failure, or with None let it start."""
+        if (conversation := turn.conversation) is None:
+            return self._begin(turn) if outcome is None else self._finish(turn, outcome)
         try:
             if isinstance(outcome, PartyError):
                 request = conversation.throw(outcome)
             else:
                 request = next(conversation) if outcome is None else conversation.send(outcome)
-            self._federation.send(party, request)
+            turn.task = self._federation.delivery(turn.party, request)
         except StopIteration as end:
-            self._finish(party, end.value)
+            self._finish(turn, end.value)
         except PartyError as error:
-            self._finish(party, error)
+            self._finish(turn, error)
         return None
 
-    def _finish(self, party: str, outcome: object) -> None:
-        turn = self._turns.pop(party)
+    def _finish(self, turn: _Turn, outcome: object) -> None:
+        self._turns.remove(turn)
         for number, question in enumerate(turn.questions):
             # Its caller may have left at its deadline.
             with contextlib.suppress(InvalidStateError):

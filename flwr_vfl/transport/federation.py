@@ -2,8 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from flwr.app import Message, RecordDict
 from flwr.common.constant import ErrorCode
@@ -12,13 +11,23 @@ from flwr.serverapp import Grid
 from flwr_vfl.errors import PartyError
 from flwr_vfl.log import logger
 from flwr_vfl.protocol.encoding import Encoding
-from flwr_vfl.protocol.envelope import POLL, POLL_SECONDS, POLLING, offer, seal, verify
+from flwr_vfl.protocol.envelope import (
+    LOOKUP,
+    POLL,
+    POLL_SECONDS,
+    POLLING,
+    compact,
+    offer,
+    seal,
+    verify,
+)
 from flwr_vfl.protocol.messages import Request
 from flwr_vfl.protocol.refusals import Refusal
 from flwr_vfl.protocol.wire import address, pack, size_of
 from flwr_vfl.transport.discovery import NodeDirectory
 from flwr_vfl.transport.polling import ReplyPoller
 from flwr_vfl.transport.settings import Connection
+from flwr_vfl.transport.tasks import Delivery, Outcome, Search, Task
 
 UNREACHABLE = "unreachable"
 
@@ -51,41 +60,6 @@ class AbsentError(PartyError):
         self.why = why
 
 
-@dataclass
-class _Search:
-    """The search for one party's node."""
-
-    began: float
-    found: float = math.inf
-    has_called: bool = False
-
-
-@dataclass
-class _Delivery:
-    """One party's request, until it is answered.
-
-    Attributes
-    ----------
-    id : str
-        Of the message whose reply is awaited, or empty if the request is to be sent.
-    nodes : dict
-        The node of every message sent for it. A reply to any of them will do.
-    pending : str
-        Of the request, if the party has said that it is at work on it.
-    """
-
-    message: Message
-    id: str = ""
-    node: int = 0
-    nodes: dict[str, int] = field(default_factory=dict)
-    pending: str = ""
-    sent_at: float = 0.0
-    silent_at: float = math.inf
-    failing_since: float | None = None
-    failure: str = ""
-    refusals: int = 0
-
-
 class Federation:
     """The label holder's line to its parties.
 
@@ -98,8 +72,6 @@ class Federation:
     ----------
     absent : dict
         For each party that was given up, why.
-    waiting : dict
-        For each party, what `search` or `send` began and `step` has yet to end.
     """
 
     def __init__(
@@ -113,7 +85,6 @@ class Federation:
         self._poller = ReplyPoller(grid)
         # The SuperLink keeps a reply until it is pulled, also one that is no longer needed.
         self._superseded: dict[str, int] = {}
-        self.waiting: dict[str, _Search | _Delivery] = {}
         self.absent: dict[str, str] = {}
         self.exchanges = self.bytes = 0
         self._looked_at = self._busy_since = time.monotonic()
@@ -131,17 +102,17 @@ class Federation:
             if not told and (told := time.monotonic() - began > _USUAL_GREETING_SECONDS):
                 logger.info("Waiting up to %g s for: %s", self._patience, ", ".join(missing))
             roster.call()
-            self._poll({}, began)
+            self._poll([], began)
             if time.monotonic() - began > self._patience and not self._greeting_due(began):
                 for party in (party for party in missing if party not in roster.nodes):
                     self._give_up(party, _UNCLAIMED.format(self._patience))
         # A second node with one of the names may be a little slower than the first.
         found = time.monotonic()
         while roster.unanswered and time.monotonic() - found < min(_GRACE_SECONDS, self._timeout):
-            self._poll({}, found)
+            self._poll([], found)
         while roster.rivals:
             roster.call()
-            self._poll({}, found)
+            self._poll([], found)
 
     def address(self, requests: Mapping[str, Request], encoding: Encoding) -> list[Message]:
         """Return a message for each party's request."""
@@ -168,18 +139,19 @@ class Federation:
         Flower's ``send_and_receive`` sleeps three seconds between polls and drops late replies
         silently, so this polls for itself.
         """
-        waiting = {self._directory.names[m.metadata.dst_node_id]: _Delivery(m) for m in messages}
+        waiting = [Delivery(self._directory.names[m.metadata.dst_node_id], m) for m in messages]
         self.exchanges += bool(waiting)
         replies: list[Message] = []
         began = time.monotonic()
         while waiting:
-            for party, delivery in list(waiting.items()):
-                self._advance(party, delivery)
-            for party, reply in self._poll(waiting, began):
-                if party in waiting and self._accept(party, waiting[party], reply):
+            for delivery in waiting:
+                self._advance(delivery)
+            for delivery, reply in self._poll(waiting, began):
+                if delivery in waiting and self._accept(delivery, reply):
                     replies.append(reply)
-                    self._supersede(waiting.pop(party))
-            waiting = {party: d for party, d in waiting.items() if party not in self.absent}
+                    self._supersede(delivery)
+                    waiting.remove(delivery)
+            waiting = [delivery for delivery in waiting if delivery.party not in self.absent]
         return replies
 
     def features(self, party: str) -> set[str] | None:
@@ -187,49 +159,49 @@ class Federation:
         node = self._directory.nodes.get(party)
         return None if node is None else self._directory.features[node]
 
-    def search(self, party: str) -> None:
-        """Begin to look for the party's node."""
+    def search(self, party: str) -> Search:
+        """Return a task for `step` that looks for the party's node."""
         self._busy_since = time.monotonic()
-        self.waiting[party] = _Search(self._busy_since)
+        return Search(party, self._busy_since)
 
-    def send(self, party: str, request: Request) -> None:
-        """Begin to deliver a request to a party that has been found."""
-        self._busy_since = time.monotonic()
-        self.waiting[party] = _Delivery(self.address({party: request}, "lossless")[0])
+    def delivery(self, party: str, request: Request) -> Delivery:
+        """Return a task for `step` that delivers a request to a party that has been found."""
+        self._busy_since, content = time.monotonic(), pack(request)
+        content = compact(content) if request.message_type == LOOKUP else content
+        # The party may just have lost its node, and `_push` then addresses the message anew.
+        node = self._directory.nodes.get(party, 0)
+        return Delivery(party, self._message(content, request.message_type, node))
 
-    def step(
-        self, interrupted: Callable[[], bool]
-    ) -> list[tuple[str, Message | PartyError | None]]:
-        """Take each party's search or delivery on by one poll, and return those that ended.
+    def step(self, tasks: Collection[Task], interrupted: Callable[[], bool]) -> dict[Task, Outcome]:
+        """Take each task on by one poll, and return the outcomes of those that ended.
 
-        A search ends with None, and a delivery with its reply. One party's failure is its outcome,
-        and stops no other. The pause after an empty poll ends early once `interrupted` is true.
+        One party's failure is an outcome, and stops no other. The pause after an empty poll ends
+        early once `interrupted` is true.
         """
-        ended: dict[str, Message | PartyError | None] = {}
-        for party, task in self.waiting.items():
+        ended: dict[Task, Outcome] = {}
+        for task in tasks:
             try:
-                if isinstance(task, _Delivery):
-                    self._advance(party, task)
-                elif self._is_found(party, task):
-                    ended[party] = None
+                if isinstance(task, Delivery):
+                    self._advance(task)
+                elif self._is_found(task):
+                    ended[task] = None
             except PartyError as error:
-                ended[party] = error
-        waiting = {p: t for p, t in self.waiting.items() if isinstance(t, _Delivery)}
-        if self.waiting and not ended:
-            for party, reply in self._poll(waiting, self._busy_since, interrupted, ended):
+                ended[task] = error
+        deliveries, errors = [t for t in tasks if isinstance(t, Delivery)], list[PartyError]()
+        if tasks and not ended:
+            for delivery, reply in self._poll(deliveries, self._busy_since, interrupted, errors):
                 try:
-                    if party not in ended and self._accept(party, waiting[party], reply):
-                        ended[party] = reply
+                    if delivery not in ended and self._accept(delivery, reply):
+                        ended[delivery] = reply
                 except PartyError as error:
-                    ended[party] = error
-        outcomes = [(party, outcome) for party, outcome in ended.items() if party in self.waiting]
-        for party, _ in outcomes:
-            if isinstance(task := self.waiting.pop(party), _Delivery):
-                self._supersede(task)
-        return outcomes
+                    ended[delivery] = error
+        ended |= {task: e for e in errors for task in tasks if task.party == e.party}
+        for delivery in (delivery for delivery in deliveries if delivery in ended):
+            self._supersede(delivery)
+        return ended
 
-    def _is_found(self, party: str, search: _Search) -> bool:
-        directory, now = self._directory, time.monotonic()
+    def _is_found(self, search: Search) -> bool:
+        party, directory, now = search.party, self._directory, time.monotonic()
         if party in directory.nodes and party not in directory.rivals:
             # As in `gather`, a second node with this name gets some time to say so.
             search.found = min(search.found, now)
@@ -242,15 +214,15 @@ class Federation:
         search.has_called = True
         return False
 
-    def _supersede(self, delivery: _Delivery) -> None:
+    def _supersede(self, delivery: Delivery) -> None:
         self._superseded = dict([*(self._superseded | delivery.nodes).items()][-_MOST_SUPERSEDED:])
 
-    def _advance(self, party: str, delivery: _Delivery) -> None:
-        now = time.monotonic()
+    def _advance(self, delivery: Delivery) -> None:
+        party, now = delivery.party, time.monotonic()
         if delivery.id and now - delivery.sent_at > self._timeout and not delivery.pending:
-            self._fail(party, delivery, f"did not answer within the timeout of {self._timeout:g} s")
+            self._fail(delivery, f"did not answer within the timeout of {self._timeout:g} s")
         if delivery.id and now > delivery.silent_at and not self._poller.is_arriving(delivery.id):
-            self._fail(party, delivery, "went silent, so its 'flwr-vfl serve' has probably died")
+            self._fail(delivery, "went silent, so its 'flwr-vfl serve' has probably died")
         if delivery.id:
             return
         if delivery.failing_since is not None and now - delivery.failing_since > self._patience:
@@ -259,11 +231,12 @@ class Federation:
         elif party not in self._directory.nodes:
             self._directory.call()
         else:
-            self._push(party, delivery)
+            self._push(delivery)
 
-    def _push(self, party: str, delivery: _Delivery) -> None:
+    def _push(self, delivery: Delivery) -> None:
         """Send the request, or if the party is at work on it, ask for the result."""
-        message, node = delivery.message, self._directory.nodes[party]
+        party, message = delivery.party, delivery.message
+        node = self._directory.nodes[party]
         if delivery.pending:
             message = self._message(seal({"request": delivery.pending}, {}), POLL, node)
         elif delivery.node or message.metadata.dst_node_id != node:
@@ -285,23 +258,23 @@ class Federation:
                 Refusal.TOO_LARGE.name,
             )
         else:
-            self._fail(party, delivery, "has left the SuperLink")
+            self._fail(delivery, "has left the SuperLink")
 
     def _message(self, content: RecordDict, message_type: str, node: int) -> Message:
-        if POLLING in self._directory.features.get(node, ()):
+        if POLLING in self._directory.features.get(node, ()) and message_type != LOOKUP:
             content = offer(content, [POLLING])
         return address(content, message_type, node, self._timeout + self._patience)
 
     def _poll(
         self,
-        waiting: Mapping[str, _Delivery],
+        waiting: Collection[Delivery],
         began: float,
         interrupted: Callable[[], bool] | None = None,
-        failures: dict[str, Message | PartyError | None] | None = None,
-    ) -> list[tuple[str, Message]]:
-        """Return the replies that came. A greeting's error is raised, or else put in `failures`."""
-        parties = {id_: party for party, delivery in waiting.items() for id_ in delivery.nodes}
-        ids = [*parties, *self._directory.unanswered, *self._superseded]
+        errors: list[PartyError] | None = None,
+    ) -> list[tuple[Delivery, Message]]:
+        """Return the replies that came. A greeting's error is raised, or else added to `errors`."""
+        sent = {id_: delivery for delivery in waiting for id_ in delivery.nodes}
+        ids = [*sent, *self._directory.unanswered, *self._superseded]
         asked_at = time.monotonic()
         replies, pulled = [], self._poller.pull(ids) if ids else []
         for reply in pulled:
@@ -311,11 +284,11 @@ class Federation:
                 try:
                     self._directory.hear(reply)
                 except PartyError as error:
-                    if failures is None:
+                    if errors is None:
                         raise
-                    failures[error.party] = error
-            elif id_ in parties:
-                replies.append((parties.pop(id_), reply))
+                    errors.append(error)
+            elif id_ in sent:
+                replies.append((sent.pop(id_), reply))
         if not pulled:
             self._notice_restarts(waiting)
             # A poll costs the SuperLink as much as a part of a message, which waits meanwhile.
@@ -329,16 +302,16 @@ class Federation:
                 time.sleep(pause / slices)
         return replies
 
-    def _notice_restarts(self, waiting: Mapping[str, _Delivery]) -> None:
+    def _notice_restarts(self, waiting: Collection[Delivery]) -> None:
         if time.monotonic() - self._looked_at < _GRACE_SECONDS:
             return
         restarted, self._looked_at = self._directory.restarted(), time.monotonic()
-        for party, delivery in waiting.items():
+        for delivery in waiting:
             if delivery.id and delivery.node in restarted:
-                self._fail(party, delivery, "was restarted")
+                self._fail(delivery, "was restarted")
 
-    def _accept(self, party: str, delivery: _Delivery, reply: Message) -> bool:
-        id_ = reply.metadata.reply_to_message_id
+    def _accept(self, delivery: Delivery, reply: Message) -> bool:
+        party, id_ = delivery.party, reply.metadata.reply_to_message_id
         node, is_late = delivery.nodes.pop(id_), id_ != delivery.id
         if reply.has_content():
             self.bytes += size_of(reply.content)
@@ -346,7 +319,7 @@ class Federation:
                 verify(reply.content)
             except ValueError as error:
                 if not is_late:
-                    self._fail(party, delivery, f"sent a damaged reply ({error})")
+                    self._fail(delivery, f"sent a damaged reply ({error})")
                 return False
             self._directory.recall(party, node)
             return True
@@ -357,7 +330,7 @@ class Federation:
         pending, delivery.pending = delivery.pending or id_, ""
         if refusal is None:
             what = _FAILURES.get(reply.error.code, "failed")
-            self._fail(party, delivery, f"{what} (Flower's error code {reply.error.code})")
+            self._fail(delivery, f"{what} (Flower's error code {reply.error.code})")
         elif refusal is Refusal.PENDING:
             delivery.id, delivery.pending = "", pending
             if time.monotonic() - delivery.sent_at <= self._timeout:
@@ -376,12 +349,12 @@ class Federation:
             )
         return False
 
-    def _fail(self, party: str, delivery: _Delivery, what: str) -> None:
+    def _fail(self, delivery: Delivery, what: str) -> None:
         if delivery.failing_since is None:
-            logger.warning("The party '%s' %s. Looking for it again.", party, what)
+            logger.warning("The party '%s' %s. Looking for it again.", delivery.party, what)
             delivery.failing_since, delivery.failure = time.monotonic(), what
         delivery.id = delivery.pending = ""
-        self._directory.forget(party, delivery.node)
+        self._directory.forget(delivery.party, delivery.node)
 
     def _greeting_due(self, began: float) -> bool:
         """Whether a node may still be starting the process that answers its first greeting."""

@@ -164,7 +164,8 @@ class Lookups:
         if is_batch:
             known, recalled = copy.recall(asked.inputs)
             keys[known] = recalled
-        repeated = int(known.sum())
+        # The table that `keys` are for. Another conversation may replace the copy meanwhile.
+        table, repeated = copy.name, int(known.sum())
         for _ in range(_ATTEMPTS):
             query = asked.query(new := ~known)
             message = yield Lookup(
@@ -180,17 +181,15 @@ class Lookups:
                 if reply.table is None or reply.evaluated is None:
                     raise ValueError("the reply names no table")
                 keys[new] = query.finalize(reply.evaluated.numpy(), reply.table)[:, :SECRET_BYTES]
-                is_replaced = reply.table != copy.name
-                if is_replaced:
-                    if reply.rows is None:
-                        raise ValueError("the new table did not come")
+                if reply.table != copy.name and reply.rows is not None:
                     copy.replace(reply.table, reply.rows.numpy())
                     self.caches[party].clear()
-                if is_batch and new.any():
+                # Keys to any other table than the copy open nothing, and are asked for again.
+                known = (new | (reply.table == table)) & (reply.table == copy.name)
+                table, repeated = reply.table, 0
+                if is_batch and (new & known).any():
                     copy.remember(asked.inputs[new], keys[new])
-                # The keys that were skipped belong to the old table, and are asked for next.
-                known, repeated = new if is_replaced else np.ones(count, bool), 0
-                if known.all():
+                if known.all() and table == copy.name:
                     return self._unpacked(party, reply, *copy.open(keys))
         refusal = Refusal.DATA_CHANGED
         raise PartyError(f"The party '{party}' refused: {refusal.sentence}", party, refusal.name)

@@ -129,7 +129,7 @@ def damaged(message, random):
         return message
     message = copy.deepcopy(message)
     content, how = message.content, random.choice(["bit", "cut", "header", "lost"])
-    arrays = [array for array in content["vfl.arrays"].values() if array.data]
+    arrays = [array for array in content.get("vfl.arrays", {}).values() if array.data]
     if how == "lost":
         del content["vfl"]
     elif how == "header" or not arrays:

@@ -3,7 +3,10 @@ import pytest
 import torch
 
 from flwr_vfl.protocol.encoding import pack_rows, unpack_rows
+from flwr_vfl.protocol.envelope import compact, verify
+from flwr_vfl.protocol.messages import Embeddings
 from flwr_vfl.protocol.sealing import Query, SealedTable, TableKey, input_of
+from flwr_vfl.protocol.wire import pack, unpack
 
 # RFC 9497, appendix A.1.2: ristretto255-SHA512 in the verifiable mode.
 STANDARD = TableKey(b"\xa3" * 32, b"test key")
@@ -92,3 +95,25 @@ def test_a_row_carries_its_embedding_unrounded_and_further_bytes(dtype):
     values, extra = unpack_rows(rows.numpy(), 3, precision)
     assert (values == embeddings.numpy()).all()
     assert (extra == ROWS).all()
+
+
+@pytest.mark.parametrize(("rows", "records"), [(0, 1), (3, 1), (5000, 2)])
+def test_only_a_small_message_is_compacted_and_reads_the_same(rows, records):
+    values = torch.arange(rows * 4.0).view(rows, 4)
+    content = compact(pack(Embeddings(width=4, embeddings=values)))
+    assert len(content) == records
+    assert unpack(Embeddings, content).embeddings.equal(values)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        *(("layouts", text) for text in (7, "[", '{"embeddings": 3}', '{"e": ["a", ["b"], "c"]}')),
+        *(("data", data) for data in (b"", [], ["text"], [b"other"], [bytes(2**17)])),
+    ],
+)
+def test_a_damaged_compact_message_is_refused(key, value):
+    content = compact(pack(Embeddings(width=1, embeddings=torch.ones(1, 1))))
+    content["vfl"][key] = value
+    with pytest.raises(ValueError):  # noqa: PT011
+        verify(content)

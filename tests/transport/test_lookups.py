@@ -13,6 +13,7 @@ from flwr.clientapp import ClientApp
 from flwr_vfl import PartyHook, Predictor, VflError, predict, predict_on_grid, storage, train
 from flwr_vfl.clients.app import add_handlers
 from flwr_vfl.clients.node import PartyNode
+from flwr_vfl.clients.polling import PollingApp
 from flwr_vfl.clients.settings import Party
 from flwr_vfl.clients.store import Store
 from flwr_vfl.protocol import envelope
@@ -108,7 +109,10 @@ def test_hidden_ids_get_the_answers_of_plain_ones_in_one_exchange_without_the_fi
     assert [message.metadata.message_type for message in sides.sent_to("b")] == [envelope.LOOKUP]
     sides.replies.clear()
     assert "certified" not in sides.predictor(certify=True).predict([IDS[0]], certify=False)
-    assert not any("rows" in reply.content["vfl.arrays"] for _, reply in sides.replies)
+    assert [unpack(LookupReply, reply.content).rows for _, reply in sides.replies[2:]] == [None] * 2
+    assert [list(message.content) for _, message in (sides.requests[-1], sides.replies[-1])] == [
+        ["vfl"]
+    ] * 2
 
 
 def test_a_partys_view_is_alike_for_a_known_a_repeated_and_an_unknown_id(sides):
@@ -286,8 +290,10 @@ def test_prefetched_ids_need_no_exchange_until_they_expire_and_own_features_stay
         sides.predictor().prefetch(IDS)
 
 
-@pytest.mark.parametrize("deadline", [None, 60])
-def test_calls_that_wait_share_the_next_exchange(threaded, deadline):
+@pytest.mark.parametrize(("deadline", "sizes"), [(None, [1, 5]), (60, [1, 5]), (60, [1, 1, 5])])
+def test_calls_that_wait_share_the_next_exchange(threaded, deadline, sizes):
+    if ahead := len(sizes) - 2:
+        threaded.handlers = PollingApp(threaded.handlers)
     expected, predictor = threaded.expected(), threaded.predictor(deadline=deadline)
     predictor.predict(IDS[:1])
     threaded.requests.clear()
@@ -295,15 +301,18 @@ def test_calls_that_wait_share_the_next_exchange(threaded, deadline):
     threaded.before = lambda name, message: gate.wait()
     rows = [0, 1, 2, 2, 110, 3, 1, 4]
     with ThreadPoolExecutor(len(rows)) as threads:
-        frames = [threads.submit(predictor.predict, ROWS.iloc[[rows[0]]])]
-        while len(threaded.requests) < 2:
-            time.sleep(0.01)
-        frames += [threads.submit(predictor.predict, ROWS.iloc[[row]]) for row in rows[1:]]
-        while len(dispatcher._queued.get("b", ())) < len(rows) - 1:
-            time.sleep(0.01)
+        frames = []
+        for number, row in enumerate(rows):
+            frames.append(threads.submit(predictor.predict, ROWS.iloc[[row]]))
+            while 2 * min(number, ahead) + 2 > len(dispatcher._turns) or (
+                len(dispatcher._queued.get("b", ())) < number - ahead
+            ):
+                time.sleep(0.001)
+        # The table that the messages under way name is then no longer the party's.
+        (threaded.out / "parties/b/tables").rename(threaded.out / "old tables")
         gate.set()
     same(pd.concat([frame.result() for frame in frames], ignore_index=True), expected.iloc[rows])
-    assert [len(unpack(Lookup, m.content).blinded) for m in threaded.sent_to("b")] == [1, 5]
+    assert [len(unpack(Lookup, m.content).blinded) for m in threaded.sent_to("b")] == sizes
 
 
 @pytest.mark.parametrize("kind", [envelope.HELLO, envelope.LOOKUP])
