@@ -34,6 +34,7 @@ def main(grid: Grid, context: Context) -> None:
         began = time.perf_counter()
         call()
         seconds[kind].append(time.perf_counter() - began)
+        Path(RESULT).write_text(json.dumps(seconds))
 
     def score(predictor: Predictor, id_: str | None = None) -> None:
         if predictor.predict([id_ or next(ids)])["missing"][0]:
@@ -53,7 +54,6 @@ def main(grid: Grid, context: Context) -> None:
     cached.prefetch(known := [next(ids) for _ in range(_PREFETCHED)])
     for id_ in known:
         timed("cached id", partial(score, cached, id_))
-    Path(RESULT).write_text(json.dumps(seconds))
 
 
 def _empty_exchange(grid: Grid, nodes: list[int]) -> None:

@@ -37,7 +37,7 @@ def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("endpoint")
     keys = write(KEYS, folder)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("flwr_vfl.models.learner._MIN_LOCAL_STEPS", 3)
+        patch.setattr("flwr_vfl.learning.bottom._MIN_LOCAL_STEPS", 3)
         train(**keys, out=folder / "out", seed=0, rounds=1, defense="none")
     flags = [f"--party={file}" for file in keys["parties"].values()]
     return SimpleNamespace(out=folder / "out", files=keys["parties"], flags=flags)

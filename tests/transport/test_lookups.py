@@ -78,7 +78,7 @@ def trained(tmp_path_factory):
     keys = write(KEYS, folder)
     keys["parties"]["a"] = {"data": keys["parties"]["a"], **NOISY}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("flwr_vfl.models.learner._MIN_LOCAL_STEPS", 3)
+        patch.setattr("flwr_vfl.learning.bottom._MIN_LOCAL_STEPS", 3)
         train(**keys, out=folder / "out", seed=0, rounds=1)
     return folder
 
