@@ -1,0 +1,1 @@
+"""Drift: how far the rows to score lie from those of the training."""
