@@ -76,16 +76,19 @@ def log(
     party: Annotated[Path, Argument(metavar="PARTY.toml|STORE", help="The party, or its store.")],
 ) -> None:
     """Show what a party was asked, what it released, and what it refused. Times are UTC."""
-    from flwr_vfl.jobs.releases import releases, store_at
+    from flwr_vfl.jobs.releases import queries, refusals, releases, store_at
 
     store = store_at(party)
     print_table(
-        ("matched at", "to", "data set", "ids asked"),
+        ("asked from", "until", "times", "to", "data set", "ids asked"),
         [
-            (_clock(entry["time"]), entry["purpose"], entry["dataset"], f"{entry['ids_asked']:,}")
-            for entry in store.read_log("match")
+            (
+                *(_clock(group.first), _clock(group.last), f"{group.times:,}"),
+                *(group.purpose, group.dataset, f"{group.ids:,}"),
+            )
+            for group in queries(store)
         ],
-        left=3,
+        left=5,
     )
     print_table(
         ("released from", "until", "model", "rows of", "times", "embeddings", "width", "noise"),
@@ -98,10 +101,11 @@ def log(
         ],
         left=4,
     )
-    for entry in store.read_log("refusal"):
+    for entry, times in refusals(store):
         lines = entry["detail"].strip().splitlines()
         detail = lines[-1] if lines[0].startswith("Traceback") else " ".join(lines)
-        print(printable(f"Refused {entry['request']} at {_clock(entry['time'])}: {detail}"))
+        when = f"{times:,} times until" if times > 1 else "at"
+        print(printable(f"Refused {entry['request']} {when} {_clock(entry['time'])}: {detail}"))
     print_notes(dict.fromkeys(entry["text"] for entry in store.read_log("note")))
 
 

@@ -24,6 +24,18 @@ class Released:
     noise: float
 
 
+@dataclass(frozen=True)
+class Asked:
+    """The queries of ids for one purpose and data set on one day."""
+
+    first: str
+    last: str
+    purpose: str
+    dataset: str
+    times: int
+    ids: int
+
+
 def store_at(path: Path) -> Store:
     """Return the store at `path`, or the one that the ``party.toml`` at `path` names."""
     store = load_party(path).store if path.is_file() else Store(path)
@@ -37,10 +49,7 @@ def store_at(path: Path) -> Store:
 
 def releases(store: Store) -> list[Released]:
     """Return the releases in the order in which they began."""
-    groups: dict[tuple[Any, ...], list[dict[str, Any]]] = defaultdict(list)
-    for entry in store.read_log("release"):
-        day = entry["time"].partition("T")[0]
-        groups[day, entry["model"], entry["phase"], entry["width"], entry["noise"]].append(entry)
+    groups = _by_day(store, "release", "model", "phase", "width", "noise")
     return [
         Released(
             first=entries[0]["time"],
@@ -54,3 +63,31 @@ def releases(store: Store) -> list[Released]:
         )
         for (_, model, phase, width, noise), entries in groups.items()
     ]
+
+
+def queries(store: Store) -> list[Asked]:
+    """Return the matchings and lookups in the order in which they began."""
+    return [
+        Asked(
+            first=entries[0]["time"],
+            last=entries[-1]["time"],
+            purpose=purpose,
+            dataset=dataset,
+            times=len(entries),
+            ids=sum(entry["ids_asked"] for entry in entries),
+        )
+        for (_, purpose, dataset), entries in _by_day(store, "match", "purpose", "dataset").items()
+    ]
+
+
+def refusals(store: Store) -> list[tuple[dict[str, Any], int]]:
+    """Return the last refusal of each day, request and cause, and how many there were."""
+    groups = _by_day(store, "refusal", "request", "code", "detail")
+    return [(entries[-1], len(entries)) for entries in groups.values()]
+
+
+def _by_day(store: Store, event: str, *keys: str) -> dict[tuple[Any, ...], list[dict[str, Any]]]:
+    groups: dict[tuple[Any, ...], list[dict[str, Any]]] = defaultdict(list)
+    for entry in store.read_log(event):
+        groups[entry["time"].partition("T")[0], *(entry[key] for key in keys)].append(entry)
+    return groups

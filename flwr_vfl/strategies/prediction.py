@@ -11,6 +11,7 @@ import pandas as pd
 from flwr.serverapp import Grid
 from pydantic import Field, PositiveFloat
 
+from flwr_vfl.data.sources.lists import as_source
 from flwr_vfl.data.sources.reading import read_table
 from flwr_vfl.data.table import Table
 from flwr_vfl.errors import InputError, PartyError, explain_memory
@@ -154,9 +155,7 @@ class GridPredictor:
         settings = self.model.settings
         if rows is None:
             raise InputError("There are no rows to score. Give a table, or a list of ids.")
-        if isinstance(rows, list | pd.Series | pd.Index):
-            rows = _frame_of(list(rows), settings.id_columns)
-        return read_table(rows, settings, name="the rows to score")
+        return read_table(as_source(rows, settings.id_columns), settings, name="the rows to score")
 
     def predict(self, rows: object, **choices: Any) -> pd.DataFrame:
         """Return one prediction per row, and log any warnings."""
@@ -272,15 +271,3 @@ def _check_columns(model: ServerModel, options: PredictionSettings) -> None:
             "Consensus hook. Predict "
             "without certify, or train again."
         )
-
-
-def _frame_of(rows: list[Any], id_columns: tuple[str, ...]) -> pd.DataFrame:
-    if rows and all(isinstance(row, Mapping) for row in rows):
-        return pd.DataFrame(rows, dtype=object)
-    cells = [row if isinstance(row, tuple | list) else [row] for row in rows]
-    if any(len(row) != len(id_columns) for row in cells):
-        raise InputError(
-            f"An id has {len(id_columns)} part(s) here: {', '.join(id_columns)}. Give that many "
-            "for each row, or give a DataFrame."
-        )
-    return pd.DataFrame(cells, columns=list(id_columns), dtype=object)

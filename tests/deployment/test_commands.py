@@ -122,6 +122,7 @@ def test_a_party_reads_what_it_released_and_refused(out, capsys):
     holder.write_text(holder.read_text() + 'train = "../../labels.csv"\n')
     run(out)
     run(out, action="predict")
+    run(out, action="predict")
     party.write_text('allow = "train"\n' + party.read_text())
     with pytest.raises(VflError, match="party 'a' refused"):
         run(out, action="predict")
@@ -130,11 +131,28 @@ def test_a_party_reads_what_it_released_and_refused(out, capsys):
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     manifest = storage.load_json(holder.parent / "store/models/default/manifest.json", "manifest")
     for end in (
-        "predict train 60",
-        f"{manifest['model'][:8]} predict 1 60 16 0.0",
+        "2 predict train 120",
+        f"{manifest['model'][:8]} sealed 1 60 16 0.0",
+        f"{manifest['model'][:8]} predict 2 120 16 0.0",
         "A run asked to predict, and 'allow' is 'train'.",
     ):
         assert any(line.endswith(end) for line in lines), lines
+
+
+def test_the_endpoint_keeps_its_token_private_and_checks_its_keys(out, monkeypatch):
+    holder, tokens = out / "label-holder/label-holder.toml", []
+    monkeypatch.setattr(
+        "flwr_vfl.serving.server.run_endpoint", lambda *given: tokens.append(given[2])
+    )
+    for token in ("", "", "from the environment"):
+        monkeypatch.setenv("FLWR_VFL_TOKEN", token)
+        run(out, action="endpoint")
+    file = holder.with_name("endpoint-token")
+    assert tokens == [file.read_text().strip()] * 2 + ["from the environment"]
+    assert (len(tokens[0]), file.stat().st_mode & 0o077) == (43, 0)
+    holder.write_text(holder.read_text() + "[endpoint]\ndedline = 3\n")
+    with pytest.raises(VflError, match="Did you mean 'deadline'"):
+        run(out, action="endpoint")
 
 
 def test_a_party_can_tighten_the_preset_that_was_written_for_it(tmp_path, monkeypatch):

@@ -37,6 +37,17 @@ def test_a_predictor_answers_several_threads_as_predict_does(model):
     pd.testing.assert_frame_equal(pd.concat(frames, ignore_index=True), expected[:8], atol=1e-5)
 
 
+@pytest.mark.parametrize("form", [list, np.array, pd.Series, pd.Index])
+def test_a_flat_list_has_ids_and_a_nested_one_stays_a_bare_array(model, form):
+    predictor = Predictor(model, PARTIES, normalize_ids=True)
+    for ids in ([12, 7], ["12", "7"]):
+        assert predictor.predict(form(ids))[["id", "missing"]].to_numpy().tolist() == [
+            ["12", ""],
+            ["7", ""],
+        ]
+    assert predictor.predict([[12], [7]])["id"].tolist() == ["0", "1"]
+
+
 def test_absent_parties_and_rows_are_named_and_still_answered(model):
     rows = pd.DataFrame({"id": [*KEYS["labels"]["id"], "stranger"]})
     scored = predict(model, {"a": PARTIES["a"][:150], "c": PARTIES["c"]}, rows=rows)

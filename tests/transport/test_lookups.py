@@ -336,7 +336,7 @@ def test_at_the_deadline_a_slow_party_is_named_and_later_taken_back(threaded, ki
     ("rows", "choices", "message"),
     [
         (None, {}, "no rows"),
-        ([("1", "2")], {}, "An id has 1 part"),
+        (["1", ("1", "2")], {}, "An id has 1 part"),
         (["1", "1"], {}, "'1'"),
         ([{"id": "1", "other": 2}], {}, "column 'own', missing here"),
         (IDS, {"threshold": 0.2}, "Give it to the Predictor"),
