@@ -115,6 +115,15 @@ def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
         lock.release()
 
 
+@contextlib.contextmanager
+def same_status(path: Path) -> Iterator[None]:
+    """Give `path` its present mode and times back, after the block has replaced it."""
+    status = path.stat()
+    yield
+    path.chmod(status.st_mode)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
 def keep_secret(folder: Path, candidate: bytes) -> bytes:
     """Return the secret in `folder`, which is `candidate` only if the folder had none."""
     path = folder / "secret.safetensors"

@@ -11,18 +11,26 @@ from torch import Tensor
 
 from flwr_vfl import storage
 from flwr_vfl.clients.bottom import exposure_warning
+from flwr_vfl.clients.drift import write_reference
 from flwr_vfl.clients.matches import Matcher
 from flwr_vfl.clients.model import PartyModel, Record
 from flwr_vfl.clients.settings import Party
 from flwr_vfl.clients.store import Store
 from flwr_vfl.clients.training import Training
+from flwr_vfl.data.row_tags import save_tags
 from flwr_vfl.protocol.encoding import Encoding
 from flwr_vfl.protocol.messages import Embeddings, Finish, ModelRequest, Start, Step
 from flwr_vfl.protocol.refusals import Refusal, RefusedError
 
 Turn = tuple[int, int]
 
-_TURN, _ROWS = "turn.safetensors", "rows.safetensors"
+ROWS_FILE = "rows.safetensors"
+# Held during a request, so that nothing is removed from under it.
+MODELS_LOCK = ".models.lock"
+# Among a finished model's tensors, if some of its rows were removed.
+FORGOTTEN = "forgotten"
+
+_TURN = "turn.safetensors"
 
 
 def load_record(store: Store, request: ModelRequest) -> tuple[Record, dict[str, Tensor]]:
@@ -46,6 +54,13 @@ class RequestSequencer:
 
     def answer(self, request: Start | Step | Finish) -> tuple[Embeddings, Encoding]:
         """Return the reply and its encoding."""
+        # A resident party is part of a simulation, whose whole folder is locked.
+        if self._resident or not self._store.folder.is_dir():
+            return self._answer(request)
+        with storage.locked(self._store.folder / MODELS_LOCK):
+            return self._answer(request)
+
+    def _answer(self, request: Start | Step | Finish) -> tuple[Embeddings, Encoding]:
         folder = self._store.model_folder(request.model)
         turn, (last, reply) = (request.attempt, request.number), self._last_answer(folder)
         if turn < last:
@@ -68,7 +83,7 @@ class RequestSequencer:
         if isinstance(request, Step):
             return training.schedule.step(request)
         reply = training.finish(request)
-        (training.model.folder / _ROWS).unlink(missing_ok=True)
+        (training.model.folder / ROWS_FILE).unlink(missing_ok=True)
         self._training = None
         return reply
 
@@ -100,9 +115,11 @@ class RequestSequencer:
         )
         model = PartyModel(record, party, store)
         store.note([*table.notes, *preprocessor.notes, exposure_warning(model.bottom)])
+        save_tags(folder, ids, store.secret, rows)
         if not self._resident:
             cache = {"inputs": inputs, "ids": storage.pack_json(ids)}
-            storage.save(folder / _ROWS, "party rows", {}, cache)
+            storage.save(folder / ROWS_FILE, "party rows", {}, cache)
+        write_reference(folder, inputs[: request.train_rows], preprocessor.feature_names)
         record.save(folder, {"rows": rows})
         self._training = Training(model, rows, ids, inputs, self._resident)
         return self._training
@@ -112,11 +129,13 @@ class RequestSequencer:
             _check_record(self._training.model.record, request)
             return self._training
         record, tensors = load_record(self._store, request)
+        if FORGOTTEN in tensors:
+            raise RefusedError(Refusal.LOST_STATE, "Some rows of that training were forgotten.")
         model = PartyModel(record, self._party, self._store)
         if record.final is not None:
             model.load_final(tensors)
-        if (model.folder / _ROWS).exists():
-            _, cache = storage.load(model.folder / _ROWS, "party rows")
+        if (model.folder / ROWS_FILE).exists():
+            _, cache = storage.load(model.folder / ROWS_FILE, "party rows")
             ids, inputs = storage.unpack_json(cache["ids"]), cache["inputs"]
         else:
             dataset = self._matcher.dataset(record.dataset)

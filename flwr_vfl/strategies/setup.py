@@ -7,11 +7,13 @@ from torch import Tensor
 
 from flwr_vfl.data.labels.reading import check_matched
 from flwr_vfl.data.labels.splitting import TRAIN, VALIDATION
+from flwr_vfl.data.row_tags import save_tags
 from flwr_vfl.errors import PartyError
 from flwr_vfl.log import logger
 from flwr_vfl.models.bottoms import DEFAULT_WIDTH
 from flwr_vfl.protocol.matching import prove_ids
 from flwr_vfl.protocol.messages import Match, Start
+from flwr_vfl.protocol.model_names import attach_name
 from flwr_vfl.strategies.hook_lists import ignored_settings
 from flwr_vfl.strategies.overlap import Overlap
 from flwr_vfl.strategies.own_features import prepare_own_features
@@ -48,7 +50,10 @@ def begin_training(
     overlap = overlap.with_all_rows(OWN_FEATURES) if own else overlap
     requests = _start_requests(plan, overlap, handles)
     request = requests.pop(OWN_FEATURES, None)
-    replies = read_embeddings(federation.exchange(requests))
+    messages = federation.address(requests, "lossless")
+    for message in messages:
+        attach_name(message.content, plan.settings.model)
+    replies = read_embeddings(federation.by_party(federation.deliver(messages)))
     replies |= own.answer(request) if own and request else {}
     widths = {p: replies[p].width if p in replies else DEFAULT_WIDTH for p in overlap.parties}
     for party in replies:
@@ -62,6 +67,7 @@ def begin_training(
     state = TrainingState(plan, overlap, widths, own, log, initial)
     state.go_on_without(federation.absent)
     state.receive(state.teams, replies)
+    save_tags(plan.folder, plan.rows.ids, plan.secret)
     return state
 
 

@@ -54,7 +54,7 @@ def test_finishing_returns_to_the_chosen_version_and_can_be_repeated(party):
     assert torch.equal(final.embeddings[:12], best.embeddings)
     assert torch.equal(party.finish(1, attempt=1).embeddings, final.embeddings)
     files = {path.stem for path in party.store.model_folder(MODEL).iterdir()}
-    assert files == {"model", "turn"}
+    assert files == {"model", "reference", "tags", "turn"}
 
 
 def test_a_finished_model_never_changes(party):

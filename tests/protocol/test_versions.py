@@ -57,7 +57,9 @@ LAYOUT = {
         "shape settings preprocessing final",
         "epoch rows weights",
     ),
+    "party/models/N/reference.safetensors": ("drift reference", "columns", "columns"),
     "party/models/N/rows.safetensors": ("party rows", "", "ids inputs"),
+    "party/models/N/tags.safetensors": ("row tags", "", "rows tags"),
     "party/models/N/turn.safetensors": ("turn", "turn", ""),
     "party/models/N/version-N.safetensors": ("party version", "epoch", "optimizer weights"),
     "party/released.safetensors": ("ledger", "versions", ""),
@@ -78,6 +80,7 @@ LAYOUT = {
         "",
     ),
     "server/models/default/model.safetensors": ("model", "model", "baseline head hooks scale"),
+    "server/models/default/tags.safetensors": ("row tags", "", "rows tags"),
     "server/secret.safetensors": ("secret", "secret", ""),
 }
 # The tensors of the default defence, by hook, without the numbers of parties and layers.

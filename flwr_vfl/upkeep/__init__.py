@@ -1,0 +1,1 @@
+"""List, delete and clean what the stores of either side keep."""

@@ -1,0 +1,115 @@
+"""Delete a model, or what abandoned trainings and old matchings left."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from datetime import UTC, datetime, timedelta
+
+from flwr_vfl.errors import InputError
+from flwr_vfl.protocol import table_files
+from flwr_vfl.settings import suggest
+from flwr_vfl.upkeep.changes import Changes
+from flwr_vfl.upkeep.leftovers import clear_drafts, clear_matches, clear_side_drafts, clear_tables
+from flwr_vfl.upkeep.stores import StoredModel, Stores
+
+ID_DIGITS = 8
+
+# A deployed party cannot tell a training that was given up from one that is between two messages.
+_ABANDONED = timedelta(days=1)
+_JOB_FILES = ("report.html", "audit.json", "metrics.json", "job.json")
+
+
+def delete_model(stores: Stores, name: str) -> Changes:
+    """Delete the model with this name, or with an id that starts so, from all of `stores`."""
+    changes = Changes(stores.root)
+    _find(stores, name)  # Before the locks too, so that a mistake leaves no file behind.
+    with stores.locked(), ExitStack() as locks:
+        halves = _find(stores, name)
+        for model in halves:
+            if not model.at_party:
+                locks.enter_context(model.locked())
+        with changes.attempt():
+            if stores.simulation == stores.root and not halves[0].at_party:
+                for file in _JOB_FILES:
+                    changes.delete(stores.root / file, stores.root, "it described the model")
+            remove(halves, changes, f"the model {halves[0].title}")
+    if stores.simulation != stores.root:
+        changes.kept.append("The other sides keep their halves of it, until they delete them too.")
+    return changes
+
+
+def clean(stores: Stores) -> Changes:
+    """Delete the trainings that nobody is running, and the leftovers that no run needs."""
+    changes = Changes(stores.root)
+    with stores.locked():
+        for model in (models := stores.models()):
+            if not model.folder.exists():
+                continue
+            with ExitStack() as lock:
+                try:
+                    if not model.at_party:
+                        lock.enter_context(model.locked())
+                        # Its training may have ended since it was listed.
+                        model = StoredModel.read(model.folder, at_party=False)
+                except InputError:
+                    changes.keep(model.folder, "its training is running.")
+                    continue
+                with changes.attempt():
+                    clear_drafts(model.folder, changes)
+                    if model.state == "unfinished" and may_be_running(model, stores):
+                        why = "its training may go on. If not, use --delete, or wait for a day."
+                        changes.keep(model.folder, why)
+                    elif model.state == "unfinished":
+                        remove(halves_of(model, models), changes, "an unfinished training")
+        remaining = stores.models()
+        for side in stores.sides:
+            with changes.attempt():
+                clear_matches(side, in_training(remaining), changes)
+                clear_tables(side, changes, but={model.id for model in remaining})
+                table_files.prune(side / table_files.TABLES)
+                clear_side_drafts(side, changes)
+    return changes
+
+
+def may_be_running(model: StoredModel, stores: Stores) -> bool:
+    """Tell whether an unfinished training may still be running, although its locks are held."""
+    return model.at_party and not stores.simulation and datetime.now(UTC) - model.date < _ABANDONED
+
+
+def in_training(models: Sequence[StoredModel]) -> set[str]:
+    """Return the ids of the unfinished ones among `models`."""
+    return {model.id for model in models if model.state == "unfinished"}
+
+
+def halves_of(model: StoredModel, models: Sequence[StoredModel]) -> list[StoredModel]:
+    """Return all that goes with `model`: the parties' halves too, if it is the label holder's."""
+    parties = (other for other in models if other.at_party and other.id == model.id)
+    return [model] if model.at_party else [model, *parties]
+
+
+def remove(halves: Sequence[StoredModel], changes: Changes, what: str) -> None:
+    """Delete a model's halves. The first goes last, so that after a kill its name still works."""
+    for model in reversed(halves):
+        if model.at_party:
+            (model.store / "matches" / f"{model.id}.safetensors").unlink(missing_ok=True)
+        for place in model.places:
+            changes.delete(place, model.store, what)
+
+
+def _find(stores: Stores, name: str) -> list[StoredModel]:
+    models = stores.models()
+    # A whole id comes first, as a party's names are the label holder's choice.
+    found = [model for model in models if name and model.id == name] or [
+        model
+        for model in models
+        if name and (model.name == name or (len(name) >= ID_DIGITS and model.id.startswith(name)))
+    ]
+    if not found:
+        known = list(dict.fromkeys(model.name or model.id[:ID_DIGITS] for model in models))
+        hint = suggest(name, known) if known else "It has none at all."
+        raise InputError(f"{stores.root} has no model {name!r:.80}. {hint}")
+    if len(ids := {model.id for model in found if model.id}) > 1:
+        raise InputError(
+            f"{len(ids)} models in {stores.root} are called {name!r:.80}. Name one by its id: "
+            f"{', '.join(sorted(ids))}."
+        )
+    return found if found[0].at_party else halves_of(found[0], models) if found[0].id else found

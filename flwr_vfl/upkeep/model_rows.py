@@ -1,0 +1,109 @@
+"""Remove some people's rows from the folder of one finished model.
+
+The tags go last, so a run that was killed finds the same rows again.
+"""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from flwr_vfl import storage
+from flwr_vfl.clients.sequencing import FORGOTTEN
+from flwr_vfl.data.labels.reading import read_labels
+from flwr_vfl.data.options import LabelOptions
+from flwr_vfl.data.row_tags import TAGS_FILE, save_tags, tags_of
+from flwr_vfl.errors import InputError
+from flwr_vfl.monitoring.references import REFERENCE_FILE, save_references
+from flwr_vfl.strategies.drift import references_from_sample
+from flwr_vfl.upkeep.changes import Changes
+from flwr_vfl.upkeep.id_files import Ids
+from flwr_vfl.upkeep.stores import SECRET, WEIGHTS, StoredModel
+
+SAMPLE = "embeddings.safetensors"
+
+# Every tensor in these has one entry a row, and ``rows`` has the positions.
+_PER_ROW = {SAMPLE: "embeddings", "evaluation.safetensors": "evaluation", TAGS_FILE: "row tags"}
+
+
+def positions_of(model: StoredModel, ids: Ids) -> Tensor | None:
+    """Return the positions by which `model` knows `ids`, or None if it has no tags to tell."""
+    if not (model.folder / TAGS_FILE).exists():
+        return None
+    stored = storage.load(model.folder / TAGS_FILE, "row tags")[1]
+    forms = ids.forms(normalize := normalizes(model))
+    wanted = tags_of(forms, _secret(model))
+    for at in torch.isin(wanted, stored["tags"]).nonzero()[:, 0].tolist():
+        ids.meet(forms[at], normalize)
+    return stored["rows"][torch.isin(stored["tags"], wanted)].long()
+
+
+def normalizes(model: StoredModel) -> bool:
+    """Return the model's ``normalize_ids``."""
+    return bool(model.settings.get("normalize_ids"))
+
+
+def add_tags(model: StoredModel, label_files: Iterable[Path]) -> bool:
+    """Give a label holder's model of stored format 1 its tags, if it was trained on such a file.
+
+    A file is taken if it has as many rows, and the same label for every row of the sample.
+    """
+    sample = storage.load(model.folder / SAMPLE, "embeddings")[1]
+    metrics = storage.load_json(model.folder / "metrics.json", "metrics")
+    keys = {key: value for key, value in model.settings.items() if key in LabelOptions.model_fields}
+    for file in label_files:
+        with suppress(InputError):
+            labels = read_labels(file, LabelOptions.parse(keys, str(model.folder)))
+            if len(labels) != metrics["rows"] + metrics["rows_held_by_nobody"]:
+                continue
+            read, stored = torch.tensor(labels.values)[sample["rows"]], sample["targets"]
+            if read.shape == stored.shape and _standard(read).allclose(_standard(stored), 0, 1e-3):
+                save_tags(model.folder, labels.ids, _secret(model))
+                return True
+    return False
+
+
+def forget_rows(model: StoredModel, positions: Tensor | None, changes: Changes) -> None:
+    """Remove the rows at `positions`, or all rows if it is unknown which they are."""
+    folder = model.folder
+    if model.at_party:
+        _forget_party_rows(model, positions, changes)
+    elif (folder / SAMPLE).exists() and not (folder / REFERENCE_FILE).exists():
+        # Drift would be measured against the sample, which is about to change or go.
+        with suppress(InputError):
+            save_references(folder, references_from_sample(folder))
+    for name, kind in _PER_ROW.items():
+        if positions is None:
+            what = "all rows, as this model cannot tell whose they are. An audit of it needed them"
+            changes.delete(folder / name, model.store, what)
+        elif len(positions) and (folder / name).exists():
+            fields, tensors = storage.load(folder / name, kind)
+            if (gone := torch.isin(tensors["rows"].long(), positions)).any():
+                storage.save(folder / name, kind, fields, {k: v[~gone] for k, v in tensors.items()})
+                changes.note(folder / name, f"{int(gone.sum()):,} row(s)")
+
+
+def _forget_party_rows(model: StoredModel, positions: Tensor | None, changes: Changes) -> None:
+    """Take the positions out of a party's record of which rows of its file took part."""
+    path = model.folder / WEIGHTS
+    fields, tensors = storage.load(path, "party model")
+    rows = tensors["rows"]
+    gone = torch.isin(rows, rows if positions is None else positions.to(rows))
+    if gone.any():
+        changed = {"rows": rows[~gone], FORGOTTEN: torch.tensor(True)}
+        # The newest model is the one whose weights were written last.
+        with storage.same_status(path):
+            storage.save(path, "party model", fields, tensors | changed)
+        some = f"the record that {int(gone.sum()):,} row(s) took part"
+        changes.note(path, "its whole list of rows that took part" if positions is None else some)
+
+
+def _secret(model: StoredModel) -> bytes:
+    return bytes.fromhex(storage.load(model.store / SECRET, "secret")[0]["secret"])
+
+
+def _standard(values: Tensor) -> Tensor:
+    values = values.double() - values.double().mean(0)
+    return values / values.std(0).clamp_min(1e-12)
