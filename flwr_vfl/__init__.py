@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from flwr_vfl.jobs.prediction import predict as predict
     from flwr_vfl.jobs.simulation import simulated_party_app as simulated_party_app
     from flwr_vfl.jobs.training import train as train
+    from flwr_vfl.learning.estimator import Estimator as Estimator
     from flwr_vfl.models.heads import Head as Head
     from flwr_vfl.serving.server_app import server_app as server_app
     from flwr_vfl.strategies.prediction import predict_on_grid as predict_on_grid
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 __getattr__, __dir__, __all__ = lazy_loader.attach(
     __name__,
     submod_attrs={
+        "learning.estimator": ["Estimator"],
         "models.heads": ["Head"],
         "clients.app": ["party_app"],
         "clients.settings": ["Party"],

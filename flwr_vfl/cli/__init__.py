@@ -10,6 +10,7 @@ from flwr_vfl.cli.console import printable, show_progress
 from flwr_vfl.cli.demo import demo
 from flwr_vfl.cli.deployment import log, new, run, serve
 from flwr_vfl.cli.endpoint import endpoint
+from flwr_vfl.cli.explain import explain
 from flwr_vfl.cli.predict import predict
 from flwr_vfl.cli.train import train
 from flwr_vfl.errors import VflError, explain_memory
@@ -20,7 +21,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, check, train, predict, endpoint, audit, new, run, serve, log):
+for command in (demo, check, train, predict, endpoint, audit, new, run, serve, log, explain):
     app.command()(command)
 
 

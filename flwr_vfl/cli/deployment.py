@@ -22,11 +22,22 @@ def new(
     superlink: Annotated[
         str, Option(metavar="HOST:PORT", help="Where the parties reach the SuperLink.")
     ] = "127.0.0.1:8000",
+    scorecard: options.Scorecard = False,
+    max_influence: options.MaxInfluence = None,
     set_: options.Set = None,
 ) -> None:
     """Write a Flower App and each side's settings for a job, and print each side's commands."""
     parties = {name: {"data": file} for name, file in options.party_files(party).items()}
-    keys = options.given(set_, labels=labels, target=target, id=id_, parties=parties, out=out)
+    keys = options.given(
+        set_,
+        labels=labels,
+        target=target,
+        id=id_,
+        parties=parties,
+        out=out,
+        scorecard=scorecard,
+        max_influence=max_influence,
+    )
     described = options.job_from(job, keys)
     from flwr_vfl.flower import require
     from flwr_vfl.jobs.scaffold import write_deployment
@@ -91,16 +102,32 @@ def log(
         left=5,
     )
     print_table(
-        ("released from", "until", "model", "rows of", "times", "embeddings", "width", "noise"),
+        (
+            "released from",
+            "until",
+            "model",
+            "rows of",
+            "times",
+            "embeddings",
+            "width",
+            "noise",
+            "bits each",
+        ),
         [
             (
                 *(_clock(group.first), _clock(group.last), group.model[:_MODEL_DIGITS]),
                 *(group.phase, f"{group.times:,}", f"{group.rows:,}", group.width, group.noise),
+                "-" if group.bits is None else f"{group.bits:.3g}",
             )
             for group in releases(store)
         ],
         left=4,
     )
+    if bits := store.released_bits():
+        print(
+            f"Under 'levels' and 'reason_codes', {len(bits)} released version(s) reveal at most "
+            f"{sum(bits.values()):.3g} bits about a row that none of them was trained on."
+        )
     for entry, times in refusals(store):
         lines = entry["detail"].strip().splitlines()
         detail = lines[-1] if lines[0].startswith("Traceback") else " ".join(lines)

@@ -45,6 +45,13 @@ NormalizeIds = Annotated[
 ]
 Device = Annotated[str | None, Option(metavar="auto|cpu|cuda", help="Where to compute.")]
 Threshold = Annotated[float | None, Option(help="The probability above which a row is positive.")]
+Scorecard = Annotated[
+    bool,
+    Option("--scorecard", help="For tables: trees, one gradient, few bits, points that add up."),
+]
+MaxInfluence = Annotated[
+    float | None, Option(help="The most points that an untrusted party may add or take away.")
+]
 Set = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Any other setting, such as parties.bank.id=uid."),

@@ -19,7 +19,10 @@ def predict(
         Option(metavar="FILE", help="The ids to score, with the label holder's own features."),
     ] = None,
     certify: Annotated[
-        bool, Option("--certify", help="Prove, row by row, that no liar could change the class.")
+        bool, Option("--certify", help="Prove, row by row, what no liar could change.")
+    ] = False,
+    explain: Annotated[
+        bool, Option("--explain", help="Add each party's points, and the weightiest reasons.")
     ] = False,
     id_: options.Id = None,
     threshold: options.Threshold = None,
@@ -40,6 +43,7 @@ def predict(
         set_,
         parties={name: {"data": file} for name, file in files.items()},
         certify=certify,
+        explain=explain,
         id=id_,
         threshold=threshold,
         device=device,
@@ -56,5 +60,5 @@ def predict(
         if len(counts):
             listed = ", ".join(f"{name} on {count:,} rows" for name, count in counts.items())
             print(printable(f"{title}: {listed}"))
-    if certify:
+    if "certified" in frame:
         print(f"Certified: {frame['certified'].mean():.1%} of rows")

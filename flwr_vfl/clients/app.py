@@ -90,7 +90,9 @@ def add_handlers(
     def greet(message: Message, context: Context) -> Message:
         # Answered in any protocol version, so that the label holder can say who is incompatible.
         name = name_of(context) if name_of else resolve(context).name
-        greeting = envelope.offer(envelope.seal({"party": name}, {}), [envelope.LOOKUPS])
+        greeting = envelope.offer(
+            envelope.seal({"party": name}, {}), [envelope.LOOKUPS, envelope.ONE_SHOT]
+        )
         return Message(greeting, reply_to=message)
 
     def answer(message: Message, context: Context) -> Message:

@@ -68,7 +68,7 @@ def build_learner(
     settings: PartySettings, bottom: nn.Module, example: Tensor, key: bytes
 ) -> BottomLearner:
     """Return what trains `bottom`, with the optimiser and the penalty that the settings name."""
-    optimizer = partial(_optimizer, settings, bottom, example)
+    optimizer = partial(_optimizer, settings, example=example)
     learner = BottomLearner(bottom, optimizer, key, _penalty(settings))
     if any(isinstance(layer, _ConvNd) for layer in bottom.modules()):
         learner.stride = _CONVOLUTION_STRIDE

@@ -1,5 +1,6 @@
 """A party's answer to ``Lookup``: rows for ids in the clear, or the keys to a sealed table."""
 
+import json
 import secrets
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -31,6 +32,7 @@ class FinishedModel:
     """A party's trained model, loaded to score rows. It writes its log entries to `store`."""
 
     def __init__(self, request: ModelRequest, party: Party, store: Store) -> None:
+        from flwr_vfl.clients.reasons import ReasonCodes
         from flwr_vfl.data.features.preprocessing import Preprocessor
 
         record, self._tensors = load_record(store, request)
@@ -40,6 +42,8 @@ class FinishedModel:
         self._model.load_final(self._tensors)
         self._preprocessor = Preprocessor.from_state(record.preprocessing)
         self._noted: set[str] = set()
+        has_codes = party.reason_codes and record.schedule == "one-shot"
+        self._codes = ReasonCodes(self._model, party.reason_codes) if has_codes else None
         self.width, self.weights = self._model.width, self._model.digest()
 
     def embed(self, table: "Table") -> Tensor:
@@ -59,8 +63,15 @@ class FinishedModel:
         if embeddings.ndim != 2 or len(embeddings) != len(table) or not embeddings.shape[1]:
             # A hook's doing. The label holder counts these rows as unusable.
             embeddings = torch.full((len(table), self.width), torch.nan)
-        precision, rows = pack_rows(embeddings)
+        precision, rows = pack_rows(embeddings, self._release_codes(table))
         return RowFormat(weights=self.weights, width=embeddings.shape[1], precision=precision), rows
+
+    def _release_codes(self, table: "Table") -> Tensor | None:
+        if self._codes is None:
+            return None
+        mapping = json.dumps(self._model.settings.reason_codes, sort_keys=True)
+        self._store.count_bits(self._model.digest("reason codes", mapping), self._codes.bits)
+        return self._codes.release(torch.from_numpy(self._preprocessor.transform(table)))
 
 
 class _SealingStore(Store):

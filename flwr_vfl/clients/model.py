@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -17,10 +18,13 @@ from flwr_vfl.clients.settings import PartySettings
 from flwr_vfl.clients.store import Store
 from flwr_vfl.devices import choose_device
 from flwr_vfl.errors import InputError
-from flwr_vfl.hooks.party import PartyContext
+from flwr_vfl.hooks.party import PartyContext, Phase
+from flwr_vfl.learning.bottom import BottomLearner
+from flwr_vfl.learning.building import choose_learner
 from flwr_vfl.learning.model import LocalModel
+from flwr_vfl.models.levels import fit_levels, nearest_level
 from flwr_vfl.protocol.encoding import Encoding
-from flwr_vfl.protocol.messages import Schedule
+from flwr_vfl.protocol.messages import Loss, Schedule
 from flwr_vfl.randomness import derive_key
 
 
@@ -41,6 +45,8 @@ class Record:
     settings: dict[str, Any]
     preprocessing: dict[str, Any]
     final: int | None = None
+    loss: Loss | None = None
+    scores: int | None = None
 
     @classmethod
     def load(cls, folder: Path) -> tuple[Self, dict[str, Tensor]]:
@@ -62,9 +68,22 @@ class PartyModel(LocalModel):
         self.folder = store.model_folder(record.model)
         dtype, device = getattr(torch, self.settings.precision), choose_device(self.settings.device)
         example = torch.zeros(2, *record.shape, dtype=dtype, device=device)
-        self.bottom = build_bottom(self.settings, example, store.secret)
         key = derive_key(store.secret, "learner")
-        learner = build_learner(self.settings, self.bottom, example, key)
+
+        def bottom() -> BottomLearner:
+            module = build_bottom(self.settings, example, store.secret)
+            return build_learner(self.settings, module, example, key)
+
+        learner = choose_learner(
+            self.settings,
+            bottom,
+            example,
+            record.preprocessing,
+            key,
+            scores=record.scores,
+            width=self.settings.width,
+        )
+        self.bottom, self._levels = learner.module, example.new_zeros(0)
         hook_key = derive_key(store.secret, "hooks")
         super().__init__(record.party, learner, example, self.settings.hooks, hook_key)
         if settings.width is not None and self.width > settings.width:
@@ -76,7 +95,12 @@ class PartyModel(LocalModel):
     @property
     def alters_embeddings(self) -> bool:
         """Whether what it releases may differ from what its learner computes."""
-        return bool(self.hooks or self.settings.clip)
+        return bool(self.hooks or self.settings.clip or self.has_levels)
+
+    @property
+    def has_levels(self) -> bool:
+        """Whether each row leaves as one of a few values."""
+        return self.settings.levels is not None
 
     def release(self, embeddings: Tensor, context: PartyContext, *, batch: bool = False) -> Tensor:
         """Apply the hooks and then the limits, and log what leaves.
@@ -97,6 +121,12 @@ class PartyModel(LocalModel):
             key = derive_key(self.store.secret, "noise")
             limit = ReleaseLimit(limits.clip, limits.noise, key, version)
             embeddings = limit.on_release(embeddings, context)
+        bits = {}
+        if limits.levels is not None:
+            embeddings = self._quantise(embeddings, context.phase, limits.levels)
+            bits = {"bits": math.log2(limits.levels)}
+            levels = self._levels.cpu().numpy().tobytes().hex()
+            self.store.count_bits(self.digest(levels, str(limits.noise)), bits["bits"])
         self.store.log(
             "release",
             model=self.record.model,
@@ -105,8 +135,17 @@ class PartyModel(LocalModel):
             rows=len(context.ids),
             width=self.width,
             noise=limits.noise,
+            **bits,
         )
         return embeddings
+
+    def _quantise(self, embeddings: Tensor, phase: Phase, count: int) -> Tensor:
+        """Return each row's nearest level. Only training rows have a say in what the levels are."""
+        # NaN would be one more value to tell rows apart by.
+        embeddings = embeddings.nan_to_num(0.0, 0.0, 0.0)
+        if phase == "train":
+            self._levels = fit_levels(embeddings, count)
+        return self._levels[nearest_level(embeddings, self._levels)]
 
     def digest(self, *extra: str | int) -> str:
         """Return a keyed digest of the function from a raw row to its embedding."""
@@ -125,12 +164,25 @@ class PartyModel(LocalModel):
                 "module as in training."
             ) from error
         self.load_hook_state(tensors)
+        self._levels = tensors.get("levels", self._levels).to(self.example)
         self.step, self.epoch = self.record.final or 0, int(tensors["epoch"])
 
     def save_final(self, version: int, rows: Tensor) -> None:
         """Store the present weights as the finished model, with the `rows` that took part."""
         record = replace(self.record, final=version)
         final = {"rows": rows, "epoch": torch.tensor(self.epoch)} | self.hook_state()
+        final |= {"levels": self._levels} if self.has_levels else {}
         record.save(self.folder, final | storage.nest("weights", self.bottom.state_dict()))
         # Only now, or a failed save would be taken for done when the request comes again.
         self.record = record
+
+
+def newest_model(store: Path, prefix: str = "") -> Path | None:
+    """Return the folder of the newest finished model whose id has this `prefix`, if any."""
+    files = sorted(store.glob("models/*/model.safetensors"), key=lambda file: -file.stat().st_mtime)
+    finished = (
+        f.parent
+        for f in files
+        if f.parent.name.startswith(prefix) and Record.load(f.parent)[0].final is not None
+    )
+    return next(finished, None)

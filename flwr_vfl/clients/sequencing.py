@@ -18,6 +18,7 @@ from flwr_vfl.clients.settings import Party
 from flwr_vfl.clients.store import Store
 from flwr_vfl.clients.training import Training
 from flwr_vfl.data.row_tags import save_tags
+from flwr_vfl.learning.bottom import BottomLearner
 from flwr_vfl.protocol.encoding import Encoding
 from flwr_vfl.protocol.messages import Embeddings, Finish, ModelRequest, Start, Step
 from flwr_vfl.protocol.refusals import Refusal, RefusedError
@@ -94,6 +95,7 @@ class RequestSequencer:
         return (tuple(storage.load(path, "turn")[0]["turn"]) if path.exists() else (0, 0)), None
 
     def _begin(self, request: Start) -> Training:
+        from flwr_vfl.clients.reasons import ReasonCodes
         from flwr_vfl.data.features.preprocessing import Preprocessor
 
         party, store, folder = self._party, self._store, self._store.model_folder(request.model)
@@ -102,6 +104,8 @@ class RequestSequencer:
             raise RefusedError(Refusal.FINISHED)
         if not 0 < request.train_rows <= len(request.handles) - request.validation_rows:
             raise RefusedError(Refusal.MALFORMED, "The request's row counts do not add up.")
+        if {request.loss is None, request.scores is None} != {request.schedule != "one-shot"}:
+            raise RefusedError(Refusal.MALFORMED, "Only a one-shot start has a loss and scores.")
         match, rows, table = self._matcher.rows(request, request.model, "train")
         preprocessor = Preprocessor.fit(table, torch.arange(request.train_rows).numpy(), party)
         inputs, ids = torch.from_numpy(preprocessor.transform(table)), table.ids.tolist()
@@ -114,7 +118,12 @@ class RequestSequencer:
             preprocessing=preprocessor.state(),
         )
         model = PartyModel(record, party, store)
-        store.note([*table.notes, *preprocessor.notes, exposure_warning(model.bottom)])
+        warning = (
+            exposure_warning(model.bottom) if isinstance(model.learner, BottomLearner) else None
+        )
+        if model.settings.reason_codes:
+            ReasonCodes(model, model.settings.reason_codes)  # A wrong name shows before training.
+        store.note([*table.notes, *preprocessor.notes, warning])
         save_tags(folder, ids, store.secret, rows)
         if not self._resident:
             cache = {"inputs": inputs, "ids": storage.pack_json(ids)}

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from flwr_vfl.data.options import ReadOptions
 from flwr_vfl.devices import DeviceName
 from flwr_vfl.errors import InputError
+from flwr_vfl.learning.settings import LearnerSettings
 from flwr_vfl.plugins import Plugin, Reference
 from flwr_vfl.protocol.messages import MAX_WIDTH
 
@@ -19,7 +20,18 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 # A stored bottom can only be rebuilt with the values it was trained under.
-_STRUCTURE = ("bottom", "width", "rotation", "rotation_width", "clip", "precision", "optimizer")
+_STRUCTURE = (
+    "bottom",
+    "width",
+    "rotation",
+    "rotation_width",
+    "clip",
+    "precision",
+    "optimizer",
+    "learner",
+    "monotone",
+    "levels",
+)
 
 
 def beyond_preset(keys: Mapping[str, Any]) -> dict[str, Any]:
@@ -28,7 +40,7 @@ def beyond_preset(keys: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in keys.items() if key not in preset or preset[key] != value}
 
 
-class PartySettings(ReadOptions):
+class PartySettings(ReadOptions, LearnerSettings):
     """How a party reads its data, trains its bottom and limits what it releases.
 
     ``docs/settings.md`` describes each key.
@@ -49,6 +61,10 @@ class PartySettings(ReadOptions):
     noise: float = Field(default=0.0, ge=0)
     decorrelation: float = Field(default=0.0, ge=0)
     max_versions: PositiveInt | None = None
+    levels: int | None = Field(default=None, ge=2, le=256)
+    reason_codes: dict[str, Annotated[str, Field(min_length=1, max_length=60)]] = Field(
+        default_factory=dict
+    )
 
     allow: Literal["both", "train", "predict"] = "both"
     max_ids: PositiveInt = 50_000_000
@@ -95,9 +111,15 @@ class PartySettings(ReadOptions):
                 f"This model was trained without a 'clip' of {clip:g} or less, so it cannot keep "
                 "to the release limits that are now set. Train a new model under them."
             )
+        if (trained.levels or math.inf) > (self.levels or math.inf):
+            raise InputError(
+                f"This model was trained without 'levels' of {self.levels} or fewer, so it cannot "
+                "keep to the release limits that are now set. Train a new model under them."
+            )
         fixed = {name: getattr(trained, name) for name in _STRUCTURE}
-        if trained.bottom.is_lost and not isinstance(self.bottom.use, str):
-            del fixed["bottom"]
+        for name in ("bottom", "learner"):
+            if fixed[name].is_lost and not isinstance(getattr(self, name).use, str):
+                del fixed[name]
         fixed["noise"] = max(self.noise, trained.noise)
         fixed["max_versions"] = self.max_versions or trained.max_versions
         return self.model_copy(update=fixed)

@@ -20,6 +20,7 @@ from flwr_vfl.protocol.table_files import prune
 
 # A query that comes again after this many others counts again.
 _QUERIES_REMEMBERED = 32
+_BITS = "released-bits.safetensors"
 
 
 class Store:
@@ -92,6 +93,17 @@ class Store:
                     f"max_versions is {limit}. Raise it to release more.",
                 )
             storage.save(path, "ledger", {"versions": [*released, version]})
+
+    def count_bits(self, version: str, bits: float) -> None:
+        """Record that `version` is released, and can reveal this much about each row it scores."""
+        with self._locked():
+            if version not in (counted := self.released_bits()):
+                storage.save(self.folder / _BITS, "ledger", {"bits": counted | {version: bits}})
+
+    def released_bits(self) -> dict[str, float]:
+        """Return what `count_bits` recorded, over all models."""
+        path = self.folder / _BITS
+        return dict(storage.load(path, "ledger")[0]["bits"]) if path.exists() else {}
 
     def log(self, event: str, **details: object) -> None:
         """Append one line of JSON to the party's own log."""

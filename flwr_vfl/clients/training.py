@@ -28,7 +28,9 @@ class Training:
         self, model: PartyModel, rows: Tensor, ids: Sequence[str], inputs: Tensor, resident: bool
     ) -> None:
         self.model, self._rows, record = model, rows, model.record
-        local = LocalRows(ids, inputs.to(model.example), record.train_rows, record.validation_rows)
+        local = LocalRows(
+            ids, inputs.to(model.example), record.train_rows, record.validation_rows, record.loss
+        )
         versions = FileVersions(model.folder)
         self.schedule = SCHEDULES[record.schedule](model, local, versions, resident)
 

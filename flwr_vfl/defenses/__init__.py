@@ -7,6 +7,7 @@ from flwr_vfl.defenses.baselines import LaplaceNoise, Sparsification, Vflip
 from flwr_vfl.defenses.consensus import Consensus
 from flwr_vfl.defenses.purification import Purification
 from flwr_vfl.defenses.quarantine import Quarantine
+from flwr_vfl.defenses.range_check import RangeCheck
 from flwr_vfl.defenses.recovery import AutoencoderRecovery
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "LaplaceNoise",
     "Purification",
     "Quarantine",
+    "RangeCheck",
     "Sparsification",
     "Vflip",
 ]

@@ -12,8 +12,8 @@ from flwr_vfl.defenses.checkability import COSTLY
 from flwr_vfl.defenses.fitted import FittedHook
 from flwr_vfl.defenses.quarantine import Quarantine
 from flwr_vfl.hooks.server import Blocks, Hook, HookContext, join
-from flwr_vfl.models.heads import draw_seed, fit_head, mlp_head
-from flwr_vfl.models.task import Task
+from flwr_vfl.models.heads import Examples, draw_seed, fit_head, mlp_head
+from flwr_vfl.models.task import Task, rows_of
 from flwr_vfl.randomness import derive_generator, seeded
 from flwr_vfl.recovery.blocks import expand_mask
 from flwr_vfl.recovery.consensus import ABSTAIN, Panels
@@ -82,7 +82,7 @@ class Consensus(FittedHook):
         joined, strata = self.begin_fit(context.received or embeddings, mask, context)
         assert targets is not None
         self._required = required_strata(strata, context.task.kind == "multiclass")
-        self._baseline = context.task.baseline(targets).to(joined)
+        self._baseline = context.task.baseline(targets, context.weights).to(joined)
         self._has_held_out = bool(context.is_validation.any())
         # Not a draw: how many came before it depends on which rows a liar claims to hold.
         key = context.generator.initial_seed().to_bytes(8)
@@ -94,7 +94,14 @@ class Consensus(FittedHook):
             for part in (~context.is_validation, context.is_validation):
                 rows = (held & part).nonzero()[:, 0]
                 rows = rows[torch.randperm(len(rows), generator=generator)[:_MOST_ROWS]]
-                parts.append((features[rows][:, columns], targets[rows]))
+                parts.append(
+                    Examples(
+                        features[rows][:, columns],
+                        targets[rows],
+                        None,
+                        rows_of(context.weights, rows),
+                    )
+                )
             with seeded(draw_seed(generator)):
                 head = mlp_head(int(columns.sum()), context.task.outputs).to(features)
             fit_head(head, context.task, parts[0], parts[1], generator, checks=8)

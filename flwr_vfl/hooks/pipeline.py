@@ -25,6 +25,15 @@ class Pipeline:
         """Each hook's class name."""
         return [type(hook).__name__ for hook in self.hooks]
 
+    @property
+    def is_blockwise(self) -> bool:
+        """Whether no party's embedding can affect what the hooks make of another's."""
+        methods = ("on_embeddings", "before_head", "after_head")
+        return all(
+            hook.is_blockwise or all(getattr(type(hook), m) is getattr(Hook, m) for m in methods)
+            for hook in self.hooks
+        )
+
     def tolerated_liars(self, task: Task) -> int | None:
         """Return how many liars the certificates allow for, or None if no hook gives any."""
         counts = [n for hook in self.hooks if (n := hook.tolerated_liars(task)) is not None]

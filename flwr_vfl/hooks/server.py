@@ -115,9 +115,13 @@ class Hook:
     ----------
     corrects : bool
         Whether it leaves its corrections out when `HookContext.correct` is false.
+    is_blockwise : bool
+        Whether what it does to one party's block depends on no other block, and it leaves the
+        scores alone. An additive head's intervals need that of every hook that changes either.
     """
 
     corrects: ClassVar[bool] = False
+    is_blockwise: ClassVar[bool] = False
 
     def requires(self) -> Sequence["Hook"]:
         """Return an example of each kind of hook that must come earlier in the list."""

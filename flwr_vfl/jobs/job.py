@@ -23,7 +23,8 @@ from flwr_vfl.strategies.vertical import VerticalStrategy
 
 # What the label holder sets for itself also holds for the parties it simulates, unless they differ.
 _LIMITS = ("max_rows", "max_columns", "max_cell_length", "max_megabytes")
-INHERITED = ("id", "normalize_ids", "device", "precision", *_LIMITS)
+INHERITED = ("id", "normalize_ids", "device", "precision", "learner", *_LIMITS)
+SCORECARD_LEVELS = 16
 
 
 class Job(StrategySettings, RayOptions):
@@ -52,6 +53,10 @@ class Job(StrategySettings, RayOptions):
         if isinstance(common := _given(values.get("party", {})), dict):
             defaults |= common
         parties = {name: defaults | as_party_keys(p) for name, p in values["parties"].items()}
+        if values.get("scorecard") is True:
+            for keys in parties.values():
+                keys.setdefault("levels", SCORECARD_LEVELS)
+                keys.setdefault("learner", "bottom" if "bottom" in keys else "trees")
         return values | {"parties": parties}
 
     @classmethod

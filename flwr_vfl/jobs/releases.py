@@ -22,6 +22,7 @@ class Released:
     rows: int
     width: int
     noise: float
+    bits: float | None
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ def releases(store: Store) -> list[Released]:
             rows=sum(entry["rows"] for entry in entries),
             width=width,
             noise=noise,
+            bits=entries[0].get("bits"),
         )
         for (_, model, phase, width, noise), entries in groups.items()
     ]

@@ -14,7 +14,11 @@ _HEADER = "# All that this party needs beside flwr_vfl itself. Add what its own 
 
 def party_requirements(party: PartySettings) -> str:
     """Return a requirements file, with this installation's Flower and flwr_vfl's own bounds."""
-    names = [*_ALWAYS, *["torchvision"] * (party.bottom.use == "resnet")]
+    names = [
+        *_ALWAYS,
+        *["torchvision"] * (party.bottom.use == "resnet"),
+        *["lightgbm"] * party.has_trees,
+    ]
     bounded = {re.split(r"[^\w-]", line)[0]: line for line in requires("flwr-vfl") or ()}
     lines = [f"flwr=={version('flwr')}", *(bounded.get(name, name) for name in names)]
     return _HEADER + "".join(f"{line}\n" for line in lines)

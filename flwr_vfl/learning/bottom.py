@@ -49,7 +49,7 @@ class BottomLearner(Learner):
     """
 
     module: nn.Module
-    build_optimizer: Callable[[], torch.optim.Optimizer]
+    build_optimizer: Callable[[nn.Module], torch.optim.Optimizer]
     key: bytes
     penalty: Callable[[Tensor, Tensor], Tensor] | None = None
     stride: float = 0.25
@@ -58,7 +58,7 @@ class BottomLearner(Learner):
     @cached_property
     def optimizer(self) -> torch.optim.Optimizer:
         """The bottom's optimiser."""
-        return self.build_optimizer()
+        return self.build_optimizer(self.module)
 
     def embed(self, inputs: Tensor, *, is_training: bool = False) -> Tensor:
         """Return the embeddings from an evaluation pass."""

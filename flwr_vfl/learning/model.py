@@ -46,6 +46,11 @@ class LocalModel:
         """Whether what it releases may differ from what its learner computes."""
         return bool(self.hooks)
 
+    @property
+    def has_levels(self) -> bool:
+        """Whether a version must release its training rows first, to choose its levels on them."""
+        return False
+
     def prepare(self, phase: Phase, ids: Sequence[str], inputs: Tensor) -> PartyContext:
         """Return the context for these rows, with `on_inputs` applied."""
         context = PartyContext(

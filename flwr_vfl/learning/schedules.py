@@ -17,20 +17,25 @@ from flwr_vfl import storage
 from flwr_vfl.errors import InputError
 from flwr_vfl.hooks.party import PartyContext, Phase
 from flwr_vfl.learning.bottom import BottomLearner
+from flwr_vfl.learning.cross_fitting import CrossFitted
 from flwr_vfl.learning.model import LocalModel
 from flwr_vfl.learning.versions import Versions
-from flwr_vfl.protocol.messages import Embeddings, Schedule, Start, Step
+from flwr_vfl.protocol.messages import Embeddings, Loss, Schedule, Start, Step
 from flwr_vfl.protocol.refusals import Refusal, RefusedError
 
 
 @dataclass(frozen=True)
 class LocalRows:
-    """One side's ids and preprocessed inputs: the training, validation and test rows in turn."""
+    """One side's ids and preprocessed inputs: the training, validation and test rows in turn.
+
+    Under the one-shot schedule, `loss` is what the training rows' gradients are of.
+    """
 
     ids: Sequence[str]
     inputs: Tensor
     train_rows: int
     validation_rows: int
+    loss: Loss | None = None
 
     def part(self, phase: Phase) -> tuple[Sequence[str], Tensor]:
         """Return the ids and inputs of one part of the split."""
@@ -121,8 +126,9 @@ class PartySchedule(ABC):
         # Taken before the next batch's pass. A new process repeats that pass from this state,
         # so the backward pass matches what was sent, and statistics update once.
         state = model.learner.state() if store else {}
+        first = self._embed_next() if model.has_levels else None
         validation = model.embed("validation", *self.rows.part("validation")) if validate else None
-        embeddings = self._embed_next()
+        embeddings = self._embed_next() if first is None else first
         if store:
             state |= model.hook_state() | ({} if batch is None else {"batch": batch})
             self.versions.save(model.step, model.epoch, state)
@@ -169,6 +175,15 @@ class BatchSchedule(PartySchedule):
     has_batches = True
     _sent: tuple[PartyContext, Tensor] | None = None
 
+    def start(self, request: Start) -> Embeddings:
+        """Release the embeddings of the first batch."""
+        if self.model.has_levels:
+            raise InputError(
+                "'levels' are chosen on all training rows, which the batch schedule never embeds "
+                "together. Use another schedule."
+            )
+        return super().start(request)
+
     def _learn(self, gradient: Tensor, request: Step) -> None:
         context, outputs = self._sent or self._forward()
         self._learner.backward(context.inputs, outputs, self.model.receive(gradient, context))
@@ -197,7 +212,38 @@ class BatchSchedule(PartySchedule):
         return context, self._learner.forward(context.inputs, self.model.step)
 
 
-SCHEDULES: dict[Schedule, type[EpochSchedule | BatchSchedule]] = {
+class OneShotSchedule(PartySchedule):
+    """Each gradient is of a known loss in the scores, which the learner then minimises itself."""
+
+    def start(self, request: Start) -> Embeddings:
+        """Release nothing, since the first gradient needs no embeddings."""
+        model = self.model
+        self._check_batch(request.batch)
+        self.versions.save(0, 0, model.learner.state() | model.hook_state())
+        return Embeddings(width=model.width, embeddings=model.example.new_zeros(0, model.width))
+
+    def _learn(self, gradient: Tensor, request: Step) -> None:
+        model, weights = self.model, request.sample_weights
+        if weights is not None and not (
+            len(weights) == len(gradient) and (weights.isfinite() & (weights >= 0)).all()
+        ):
+            raise RefusedError(Refusal.MALFORMED, "The sample weights do not fit the rows.")
+        assert isinstance(model.learner, CrossFitted)
+        assert self.rows.loss is not None
+        context = model.prepare("train", *self.rows.part("train"))
+        model.learner.solve(
+            context.inputs, model.receive(gradient, context), self.rows.loss, weights
+        )
+
+    def _embed_next(self) -> Tensor:
+        return self.model.embed("train", *self.rows.part("train"))
+
+    def _forget_pass(self) -> None:
+        """Keep nothing between a release and its gradient."""
+
+
+SCHEDULES: dict[Schedule, type[EpochSchedule | BatchSchedule | OneShotSchedule]] = {
+    "one-shot": OneShotSchedule,
     "epoch": EpochSchedule,
     "batch": BatchSchedule,
 }

@@ -25,6 +25,8 @@ POLLING = "polling"
 POLL_SECONDS = 45.0
 # A party that offers this answers `LOOKUP`. Whoever sends one can poll, and read `compact` replies.
 LOOKUPS = "lookups"
+# A party that offers this knows the one-shot schedule.
+ONE_SHOT = "one-shot"
 
 _ENVELOPE, _ARRAYS, _FEATURES = "vfl", "vfl.arrays", "vfl.features"
 _MAX_HEADER_CHARACTERS = 4096

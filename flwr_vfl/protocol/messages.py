@@ -14,11 +14,12 @@ from torch import Tensor
 from flwr_vfl.protocol import envelope
 from flwr_vfl.protocol.encoding import Encoding, Precision
 
-MAX_WIDTH = 65_536
+MAX_WIDTH, MAX_SCORES = 65_536, 256
 # Names become folders, and are joined by "|" in the predictions file.
 NAME_PATTERN = r"^\w(?:[\w .+()&,@=-]{0,62}[\w+)-])?$"
 
-Schedule = Literal["epoch", "batch"]
+Schedule = Literal["epoch", "batch", "one-shot"]
+Loss = Literal["logistic", "softmax", "squared"]
 Matching = Literal["plain", "private"]
 
 
@@ -159,6 +160,8 @@ class Start(TrainingRequest):
         A digest of those rows' ids, which shows that the label holder knows them all.
     batch : Tensor, optional
         Under the batch schedule, positions among the training rows to embed first.
+    loss, scores : optional
+        Under the one-shot schedule, the loss whose gradient will come, and its scores per row.
     """
 
     message_type = envelope.START
@@ -170,6 +173,8 @@ class Start(TrainingRequest):
     train_rows: Count
     validation_rows: Count
     batch: Rows | None = None
+    loss: Loss | None = None
+    scores: Annotated[int, Field(ge=1, le=MAX_SCORES)] | None = None
 
 
 class Step(TrainingRequest):
@@ -183,6 +188,8 @@ class Step(TrainingRequest):
         Whether to send validation embeddings too, and to put the new version on disk.
     rate : float
         The share of its own learning rate that the party is asked to use.
+    sample_weights : Tensor, optional
+        Under the one-shot schedule, each training row's weight.
     """
 
     message_type = envelope.STEP
@@ -192,6 +199,7 @@ class Step(TrainingRequest):
     keep: Annotated[tuple[Count, ...], Field(max_length=4)] = ()
     ends_epoch: bool = True
     rate: Annotated[float, Field(gt=0, le=1)] = 1.0
+    sample_weights: Annotated[Tensor, _of(1, torch.float32)] | None = None
     batch: Rows | None = None
 
 

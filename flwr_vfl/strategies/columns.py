@@ -7,6 +7,7 @@ import pandas as pd
 from torch import Tensor
 
 from flwr_vfl.data.labels.target import Target
+from flwr_vfl.strategies.explanations import Explanation
 from flwr_vfl.strategies.model import Outcome, ServerModel
 
 
@@ -33,7 +34,26 @@ def prediction_frame(
     columns["suspects"] = _names(outcome.suspects, model.manifest.parties)
     if outcome.certified is not None:
         columns["certified"] = outcome.certified.cpu().numpy()
+    if outcome.interval is not None:
+        mean, spread = _units(model)
+        columns["low"] = outcome.interval.low.cpu().numpy() * spread + mean
+        columns["high"] = outcome.interval.high.cpu().numpy() * spread + mean
     return pd.DataFrame(columns)
+
+
+def points_columns(model: ServerModel, explanation: Explanation) -> dict[str, np.ndarray]:
+    """Return the columns of points: in log-odds, or in the units of the first target."""
+    mean, spread = _units(model)
+    parties = zip(model.manifest.parties, explanation.points.cpu().numpy().T, strict=True)
+    base = {"points_base": explanation.base.cpu().numpy() * spread + mean}
+    # A party that is itself called "base" must not replace that column.
+    return base | {f"points_{p}{'_' * (p == 'base')}": points * spread for p, points in parties}
+
+
+def _units(model: ServerModel) -> tuple[float, float]:
+    """Return the mean and deviation that the first score is standardised by."""
+    mean, spread = model.tensors["scale"][:, 0].tolist() if model.task.is_regression else (0, 1)
+    return mean, spread
 
 
 def _names(mask: Tensor, parties: list[str]) -> np.ndarray:

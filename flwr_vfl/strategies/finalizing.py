@@ -30,7 +30,12 @@ def finalize(
     whole, team = parties == state.overlap.parties, state.teams[0]
     # The head that trained the parties is the model only if it saw what the model will see.
     keep = whole and len(state.teams) == 1 and not plan.pipeline.changes_features
-    keep = keep and plan.settings.label_epsilon is None
+    keep = (
+        keep
+        and plan.settings.label_epsilon is None
+        and team.trains_head
+        and team.head is state.head
+    )
     head = team.best_head() if keep else state.head if whole else state.fresh_head(parties)
     manifest = Manifest(
         model=plan.model,
@@ -122,8 +127,10 @@ def _metrics(
                 )
     notes += context.notes
     if plan.settings.label_epsilon is None:
-        cure = "" if rows.task.is_regression else " Set label_epsilon to limit that."
-        notes.append(f"Parties can infer the training labels from their gradients.{cure}")
+        notes.append(
+            "Parties can infer the training labels from their gradients. Set label_epsilon to "
+            "limit that."
+        )
     elif rows.weights is not None:
         notes.append(
             "Under label_epsilon the parties train without the weights, which could give labels "

@@ -10,6 +10,7 @@ from torch import Tensor
 from flwr_vfl import storage
 from flwr_vfl.data.labels.splitting import TEST, TRAIN, VALIDATION
 from flwr_vfl.hooks.server import Blocks, HookContext, join
+from flwr_vfl.models.additive import AdditiveHead
 from flwr_vfl.models.calibration import fit_top
 from flwr_vfl.models.heads import Examples, fit_head, head_inputs
 from flwr_vfl.models.passes import forward_frozen
@@ -89,10 +90,13 @@ def fit_final(model: ServerModel, data: Embedded, key: bytes, *, refit: bool) ->
         examples = Examples(features, known.targets, context.mask, known.weights)
         train = examples.take(context.available.any(1) & ~context.is_validation)
         validation = examples.take(context.is_validation)
-        fit_head(model.head, model.task, train, validation, derive_generator(key, "head"))
+        if isinstance(model.head, AdditiveHead):
+            model.head.fit(train, validation, derive_generator(key, "head"))
+        else:
+            fit_head(model.head, model.task, train, validation, derive_generator(key, "head"))
     model.head.requires_grad_(False).eval()
     model.tensors = {name: value for name, value in model.tensors.items() if name != "top"}
-    if model.task.kind == "binary":
+    if model.task.kind == "binary" and not isinstance(model.head, AdditiveHead):
         scores = forward_frozen(model.head, *head_inputs(model.head, features, context.mask))
         if (fitted := fit_top(scores, known.targets, known.weights)) is not None:
             model.tensors["top"] = fitted.to(features)

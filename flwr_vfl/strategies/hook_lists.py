@@ -36,11 +36,13 @@ def ignored_settings(settings: StrategySettings) -> list[str]:
     """Log and return a warning for each setting that this defence does not use."""
     defaults = StrategySettings.model_fields
     keys = [key for key in ("liars", "overrule") if getattr(settings, key) != defaults[key].default]
+    used = {"liars"} if settings.is_additive else {*keys} if settings.defense == "rvfr" else set()
+    model = "an additive head" if settings.is_additive else f"the defence '{settings.defense}'"
     notes = [
-        f"Warning: '{key}' has no effect with the defence '{settings.defense}'. It is a setting of "
-        "'rvfr'; a stage in 'hooks' takes it as an argument."
+        f"Warning: '{key}' has no effect with {model}. It is a setting of RVFR's stages, and a "
+        "stage in 'hooks' takes it as an argument."
         for key in keys
-        if settings.defense != "rvfr"
+        if key not in used
     ]
     for note in notes:
         logger.warning("%s", note)
@@ -96,6 +98,9 @@ def class_names_of(stored: Sequence[Mapping[str, Any]]) -> list[str | None]:
 
 def _defense(settings: StrategySettings) -> list[Hook]:
     match settings.defense:
+        case "rvfr" if settings.is_additive:
+            # The other stages let one party's embedding change another's points.
+            return [Quarantine(), defenses.RangeCheck()]
         case "rvfr":
             consensus = Consensus(settings.liars, settings.overrule)
             return [Quarantine(), AutoencoderRecovery(), Purification(settings.liars), consensus]

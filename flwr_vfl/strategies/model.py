@@ -14,8 +14,10 @@ from flwr_vfl.data.labels.reading import Target
 from flwr_vfl.errors import InputError
 from flwr_vfl.hooks.pipeline import Pipeline
 from flwr_vfl.hooks.server import Blocks, HookContext, Phase, join
+from flwr_vfl.models.additive import AdditiveHead
 from flwr_vfl.models.calibration import flatten_top
 from flwr_vfl.models.heads import Head, head_inputs, mlp_head
+from flwr_vfl.models.intervals import Interval, exact_interval
 from flwr_vfl.models.passes import check_trainable, output_width
 from flwr_vfl.models.task import Task
 from flwr_vfl.strategies.hook_lists import (
@@ -28,7 +30,7 @@ from flwr_vfl.strategies.settings import OWN_FEATURES, StrategySettings, tensor_
 
 CHECKPOINT = "checkpoint.safetensors"
 
-_HEADS = {"mlp": mlp_head}
+_HEADS = {"mlp": mlp_head, "additive": AdditiveHead}
 _CHUNK = 16_384
 _LIBRARIES = ("flwr", "torch", "numpy", "pandas")
 
@@ -48,6 +50,15 @@ def build_head(
 ) -> nn.Module:
     """Return the unfitted head that the settings name, after checking that it fits."""
     settings.check_threshold(task.kind)
+    if settings.is_additive:
+        trusted, takes_scores = (*settings.trusted, OWN_FEATURES), settings.schedule == "one-shot"
+        return AdditiveHead(
+            widths,
+            task,
+            takes_scores=takes_scores,
+            max_influence=settings.max_influence,
+            trusted=trusted,
+        ).to(like)
     source, inputs = settings.head.resolve(_HEADS), sum(widths.values())
     size = widths if isinstance(source, type) and issubclass(source, Head) else inputs
     head = settings.head.build(nn.Module, size, task.outputs, built_in=_HEADS).to(like)
@@ -110,6 +121,7 @@ class Outcome:
     scores: Tensor
     suspects: Tensor
     certified: Tensor | None
+    interval: Interval | None = None
 
     def proven(self, task: Task, targets: Tensor) -> Tensor | None:
         """Return 1 for each row that is right and certified and else 0, if the model certifies."""
@@ -145,7 +157,29 @@ class ServerModel:
     @property
     def tolerated_liars(self) -> int | None:
         """How many liars its certificates allow for, or None if it gives none."""
-        return self.pipeline.tolerated_liars(self.task)
+        return self.settings.liars if self.additive else self.pipeline.tolerated_liars(self.task)
+
+    @property
+    def additive(self) -> AdditiveHead | None:
+        """The head, if the scores are the sum of its points and no party can move another's."""
+        head = self.head
+        return head if isinstance(head, AdditiveHead) and self.pipeline.is_blockwise else None
+
+    @torch.no_grad()
+    def points(self, blocks: Blocks, mask: Tensor) -> Tensor:
+        """Return an additive model's points, ``[rows, parties, scores]``."""
+        assert self.additive is not None
+        context = self.context("predict", mask)
+        features = self.pipeline.before_head(self.pipeline.arrive(blocks, context), context)
+        return self.additive.points(join(features), context.mask)
+
+    def interval(self, points: Tensor, scores: Tensor, liars: Sequence[str] = ()) -> Interval:
+        """Return the exact range of an additive model's answers. `liars` names them, if known."""
+        assert self.additive is not None
+        parties, (fewest, most) = self.manifest.parties, self.additive.ranges
+        free = [p in liars if liars else p not in self.trusted for p in parties]
+        below, above = (points - fewest)[:, free], (most - points)[:, free]
+        return exact_interval(self.task, scores, below, above, len(liars) or self.settings.liars)
 
     def context(self, phase: Phase, mask: Tensor, **more: Any) -> HookContext:
         """Return a context for rows with this mask."""
@@ -159,7 +193,8 @@ class ServerModel:
         scores = self.head(*head_inputs(self.head, join(features), context.mask))
         if "top" in self.tensors:
             scores = flatten_top(scores, self.tensors["top"])
-        scores = torch.where(nobody, self.tensors["baseline"], scores)
+        if not isinstance(self.head, AdditiveHead):
+            scores = torch.where(nobody, self.tensors["baseline"], scores)
         return self.pipeline.after_head(scores, context)
 
     @torch.no_grad()
@@ -174,9 +209,13 @@ class ServerModel:
             scores.append(self.scores({p: block[part] for p, block in blocks.items()}, context))
             suspects.append(context.suspects)
             certified += [] if context.certified is None else [context.certified]
-        return Outcome(
+        outcome = Outcome(
             torch.cat(scores), torch.cat(suspects), torch.cat(certified) if certified else None
         )
+        if certify and self.additive:
+            outcome.interval = self.interval(self.points(blocks, mask), outcome.scores)
+            outcome.certified = outcome.interval.certified
+        return outcome
 
     def save(self, folder: Path) -> None:
         """Write the weights, then the manifest, whose presence marks the model as whole."""

@@ -3,32 +3,52 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from flwr_vfl.data.labels.splitting import TRAIN, VALIDATION
 from flwr_vfl.learning.bottom import BottomLearner
+from flwr_vfl.learning.building import choose_learner
 from flwr_vfl.learning.model import LocalModel
 from flwr_vfl.learning.schedules import SCHEDULES, LocalRows, PartySchedule
 from flwr_vfl.learning.versions import MemoryVersions
+from flwr_vfl.models.additive import score_count
 from flwr_vfl.models.bottoms import DEFAULT_WIDTH, mlp
 from flwr_vfl.models.passes import build_optimizer
+from flwr_vfl.models.task import Task
 from flwr_vfl.protocol.messages import Embeddings, Finish, Start, Step
 from flwr_vfl.protocol.refusals import RefusedError
 from flwr_vfl.randomness import derive_key, derive_seed, seeded
+from flwr_vfl.strategies.one_shot import LOSSES
 from flwr_vfl.strategies.plan import TrainingPlan
 from flwr_vfl.strategies.settings import OWN_FEATURES, StrategySettings, tensor_like
 
+if TYPE_CHECKING:
+    from flwr_vfl.data.features.preprocessing import Preprocessor
 
-def build_own_model(settings: StrategySettings, inputs: Tensor, key: bytes = b"") -> LocalModel:
-    """Return the untrained model for own features like `inputs`."""
-    with seeded(derive_seed(key, "bottom")):
-        bottom = mlp(inputs.shape[1:], DEFAULT_WIDTH).to(inputs)
-    optimizer = partial(build_optimizer, bottom, settings.optimizer, settings.learning_rate)
-    example = inputs.new_zeros(2, *inputs.shape[1:])
-    return LocalModel(OWN_FEATURES, BottomLearner(bottom, optimizer, key), example)
+
+def build_own_model(
+    settings: StrategySettings,
+    task: Task,
+    preprocessor: "Preprocessor",
+    key: bytes = b"",
+) -> LocalModel:
+    """Return the untrained model for the own features that `preprocessor` gives."""
+    example = tensor_like(settings).new_zeros(2, *preprocessor.shape)
+
+    def bottom() -> BottomLearner:
+        with seeded(derive_seed(key, "bottom")):
+            module = mlp(preprocessor.shape, DEFAULT_WIDTH).to(example)
+        optimizer = partial(
+            build_optimizer, name=settings.optimizer, learning_rate=settings.learning_rate
+        )
+        return BottomLearner(module, optimizer, key)
+
+    scores = score_count(task) if settings.schedule == "one-shot" else None
+    learner = choose_learner(settings, bottom, example, preprocessor.state(), key, scores=scores)
+    return LocalModel(OWN_FEATURES, learner, example)
 
 
 @dataclass
@@ -71,8 +91,16 @@ def prepare_own_features(
     order = rows.split.argsort(stable=True)
     inputs = torch.from_numpy(preprocessor.transform(table))[order].to(tensor_like(settings))
     validation_rows = int((rows.split == VALIDATION).sum())
-    local = LocalRows(rows.ids[order.numpy()].tolist(), inputs, len(train), validation_rows)
-    model = build_own_model(settings, inputs, derive_key(plan.secret, "own features"))
+    local = LocalRows(
+        rows.ids[order.numpy()].tolist(),
+        inputs,
+        len(train),
+        validation_rows,
+        LOSSES[rows.task.kind],
+    )
+    model = build_own_model(
+        settings, rows.task, preprocessor, derive_key(plan.secret, "own features")
+    )
     versions = MemoryVersions(saved)
     schedule = SCHEDULES[settings.schedule](model, local, versions, resident=True)
     return OwnFeatures(schedule, versions, preprocessor.state()), [

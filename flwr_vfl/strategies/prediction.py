@@ -267,7 +267,7 @@ def _check_columns(model: ServerModel, options: PredictionSettings) -> None:
     """Refuse to add columns that this model cannot give."""
     if options.certify and model.tolerated_liars is None:
         raise InputError(
-            "Certificates need a classification model trained with the defence 'rvfr' or a "
-            "Consensus hook. Predict "
+            "Certificates need a scorecard, or a classification model trained with the defence "
+            "'rvfr' or a Consensus hook. Predict "
             "without certify, or train again."
         )

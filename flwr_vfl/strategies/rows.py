@@ -7,8 +7,8 @@ import torch
 
 from flwr_vfl.data.labels.reading import Labels
 from flwr_vfl.data.labels.splitting import TRAIN, split_by_date, split_rows
-from flwr_vfl.errors import InputError
 from flwr_vfl.models.task import Task
+from flwr_vfl.privacy.binned_response import binned_response
 from flwr_vfl.privacy.randomized_response import flip_labels
 from flwr_vfl.randomness import derive_key
 from flwr_vfl.strategies.settings import StrategySettings
@@ -37,7 +37,7 @@ class JobRows:
         target, values = labels.target, labels.values
         outputs = len(target.classes) or len(target.columns)
         self.task = Task(target.kind, outputs, settings.threshold)
-        training_targets = self._protect(settings.label_epsilon, settings.dataset, secret)
+        training_targets = self._flipped(settings, secret)
         split, shares = labels.split, (settings.validation_share, settings.test_share)
         if labels.dates is not None:
             split = split_by_date(labels.dates, *shares)
@@ -59,6 +59,9 @@ class JobRows:
             self.scale = torch.stack([train.mean(0), torch.where(spread > 0, spread, 1)])
             standard = (self.targets - self.scale[0]) / self.scale[1]
             self.targets = self.training_targets = standard.to(getattr(torch, settings.precision))
+            if settings.label_epsilon is not None:
+                key = self._noise_key(settings, secret)
+                self.training_targets = self._binned(settings.label_epsilon, key)
 
     def digest(self) -> str:
         """Return a digest of everything read from the labels file. It never leaves the server."""
@@ -70,15 +73,23 @@ class JobRows:
             digest.update(self.labels.features.digest().encode())
         return digest.hexdigest()
 
-    def _protect(self, epsilon: float | None, dataset: str, secret: bytes) -> np.ndarray:
-        if epsilon is None:
-            return self.labels.values
-        if self.task.is_regression:
-            raise InputError(
-                "label_epsilon flips each label to another class, and a regression target has no "
-                "classes. Cut the target into classes, or leave label_epsilon out."
-            )
+    def _flipped(self, settings: StrategySettings, secret: bytes) -> np.ndarray:
+        values, epsilon = self.labels.values, settings.label_epsilon
+        if epsilon is None or self.task.is_regression:
+            return values
+        key = self._noise_key(settings, secret)
+        return flip_labels(values, self.ids.tolist(), self.task.outputs, epsilon, key)
+
+    def _binned(self, epsilon: float, key: bytes) -> torch.Tensor:
+        """Return private stand-ins for a regression's targets, which share the budget equally."""
+        train, ids, values = self.split.numpy() == TRAIN, self.ids.tolist(), self.labels.values
+        columns = [
+            binned_response(column, train, ids, epsilon / values.shape[1], derive_key(key, index))
+            for index, column in enumerate(values.T)
+        ]
+        return torch.from_numpy(np.stack(columns, axis=1)).to(self.targets)
+
+    def _noise_key(self, settings: StrategySettings, secret: bytes) -> bytes:
         # Two sets of labels under the same coins would differ only where both are true.
         target = self.labels.target
-        key = derive_key(secret, "flips", dataset, *target.columns, *target.classes)
-        return flip_labels(self.labels.values, self.ids.tolist(), self.task.outputs, epsilon, key)
+        return derive_key(secret, "flips", settings.dataset, *target.columns, *target.classes)

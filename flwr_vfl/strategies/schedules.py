@@ -18,6 +18,7 @@ from flwr_vfl.models.passes import (
 )
 from flwr_vfl.protocol.messages import Embeddings, Schedule
 from flwr_vfl.randomness import derive_generator, derive_seed, seeded
+from flwr_vfl.strategies.one_shot import OneShotTeam
 from flwr_vfl.strategies.overlap import Overlap
 from flwr_vfl.strategies.plan import TrainingPlan
 from flwr_vfl.strategies.teams import Team, team_key
@@ -46,7 +47,7 @@ class EpochTeam(Team):
         set_learning_rate(self.optimizer, max(self._rate, 0.2))
         with seeded(draw_seed(generator), context.device):
             step_head(self.head, self.optimizer, self.task, examples, batches)
-        self._validate(replies)
+        self._validate(replies, self.head)
         if not progress.done:
             parts = map(examples.take, torch.arange(rows).split(_GRADIENT_ROWS))
             self._send(torch.cat([self._gradient(part) for part in parts]), blocks, context)
@@ -69,12 +70,12 @@ class BatchTeam(Team):
     """
 
     @classmethod
-    def first_batches(
-        cls, parties: Sequence[str], plan: TrainingPlan, overlap: Overlap
-    ) -> dict[str, Tensor]:
-        """Return the `batch` of each party's ``Start`` request."""
+    def start_fields(
+        cls, parties: list[str], plan: TrainingPlan, overlap: Overlap
+    ) -> dict[str, dict[str, Any]]:
+        """Return the first `batch` of each party."""
         order = BatchOrder(parties, plan, overlap)
-        return {party: order.of_party(party, 0) for party in parties}
+        return {party: {"batch": order.of_party(party, 0)} for party in parties}
 
     @cached_property
     def order(self) -> "BatchOrder":
@@ -96,7 +97,7 @@ class BatchTeam(Team):
             progress.version += 1
             if progress.version % self.order.per_epoch == 0:
                 progress.epoch += 1
-                self._validate(replies)
+                self._validate(replies, self.head)
         if progress.done:
             return
         sent = {party: reply.embeddings for party, reply in replies.items()}
@@ -141,4 +142,8 @@ class BatchOrder:
         return positions[positions >= 0]
 
 
-SCHEDULES: dict[Schedule, type[EpochTeam | BatchTeam]] = {"epoch": EpochTeam, "batch": BatchTeam}
+SCHEDULES: dict[Schedule, type[EpochTeam | BatchTeam | OneShotTeam]] = {
+    "one-shot": OneShotTeam,
+    "epoch": EpochTeam,
+    "batch": BatchTeam,
+}

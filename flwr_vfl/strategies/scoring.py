@@ -6,14 +6,17 @@ from functools import cached_property
 
 import pandas as pd
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from flwr_vfl import storage
 from flwr_vfl.data.features.preprocessing import Preprocessor
 from flwr_vfl.data.table import Table
-from flwr_vfl.models.passes import forward_frozen
-from flwr_vfl.strategies.columns import prediction_frame
-from flwr_vfl.strategies.model import ServerModel
+from flwr_vfl.hooks.server import Blocks
+from flwr_vfl.learning.cross_fitting import CrossFitted, occlusion
+from flwr_vfl.learning.learner import Learner
+from flwr_vfl.strategies.columns import points_columns, prediction_frame
+from flwr_vfl.strategies.explanations import explain, explained_score, name_reasons, read_codes
+from flwr_vfl.strategies.model import Outcome, ServerModel
 from flwr_vfl.strategies.own_features import build_own_model
 from flwr_vfl.strategies.settings import OWN_FEATURES, PredictionSettings, tensor_like
 from flwr_vfl.strategies.validator import EmbeddingValidator
@@ -61,18 +64,44 @@ class Scorer:
         validator = EmbeddingValidator(widths, self._like)
         with self._lock:
             if inputs is not None:
-                sent[OWN_FEATURES], held[:, -1] = forward_frozen(self._own_bottom, inputs), True
+                sent[OWN_FEATURES], held[:, -1] = self._own_learner.embed(inputs), True
             blocks, mask = validator.place(sent, manifest.parties, held)
             outcome = model.predict(blocks, mask, certify=options.certify)
         for party, count in (+validator.invalid).items():
             notes.append(f"'{party}' sent {count} unusable embeddings, which count as missing.")
         outcome.suspects |= held.to(mask.device) & ~mask
-        return prediction_frame(model, table.written_ids, outcome, mask)
+        frame = prediction_frame(model, table.written_ids, outcome, mask)
+        if not options.explain:
+            return frame
+        with self._lock:
+            explanation = explain(model, blocks, mask, outcome, options.certify)
+            own = {} if inputs is None else self._own_columns(inputs, blocks, mask, outcome)
+        codes = {party: read_codes(answer.extra) for party, answer in rows.items()}
+        reasons = name_reasons(explanation, manifest.parties, own, codes)
+        return frame.assign(**points_columns(model, explanation), reasons=reasons)
+
+    def _own_columns(
+        self, inputs: Tensor, blocks: Blocks, mask: Tensor, outcome: Outcome
+    ) -> dict[str, Tensor]:
+        """Return each own column's part of what the points sum to, up to a common factor."""
+        assert self.preprocessor is not None
+        model, learner, columns = self._model, self._own_learner, self.preprocessor.layout
+
+        def score(inputs: Tensor) -> Tensor:
+            changed = model.predict(blocks | {OWN_FEATURES: learner.embed(inputs)}, mask)
+            return explained_score(model, changed.scores, outcome)
+
+        is_one_score = model.settings.schedule == "one-shot" and model.task.kind != "multiclass"
+        if model.additive and is_one_score and isinstance(learner, CrossFitted):
+            parts = learner.contributions(inputs)[:, 0]
+        else:
+            parts = occlusion(score, inputs, columns)
+        return {column.name: parts[:, index] for index, column in enumerate(columns)}
 
     @cached_property
-    def _own_bottom(self) -> nn.Module:
+    def _own_learner(self) -> Learner:
         assert self.preprocessor is not None
-        example = self._like.new_zeros(2, *self.preprocessor.shape)
-        bottom = build_own_model(self._model.settings, example).learner.module
-        bottom.load_state_dict(storage.unnest("own", self._model.tensors))
-        return bottom
+        model = self._model
+        learner = build_own_model(model.settings, model.task, self.preprocessor).learner
+        learner.module.load_state_dict(storage.unnest("own", model.tensors))
+        return learner

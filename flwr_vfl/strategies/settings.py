@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, StrictBool, model_validator
 from torch import Tensor
 
 from flwr_vfl.data.options import LabelOptions, ReadOptions
 from flwr_vfl.devices import choose_device
 from flwr_vfl.errors import InputError
+from flwr_vfl.learning.settings import LearnerSettings
 from flwr_vfl.plugins import Plugin, Reference
 from flwr_vfl.protocol.encoding import Encoding
 from flwr_vfl.protocol.messages import MAX_WIDTH, NAME_PATTERN, Name, Schedule
@@ -19,6 +20,7 @@ from flwr_vfl.transport.settings import Connection
 
 DEFAULT_ROUNDS = 12
 OWN_FEATURES = "label-holder"
+_SCORECARD = {"schedule": "one-shot", "head": "additive", "learner": "trees"}
 
 Defense = Literal["rvfr", "none", "rvfr-paper", "rvfr-converged", "laplace", "sparsify", "vflip"]
 
@@ -33,7 +35,7 @@ def _split_names(value: Any) -> Any:
 Names = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
 
 
-class StrategySettings(LabelOptions, Connection):
+class StrategySettings(LabelOptions, LearnerSettings, Connection):
     """How the label holder reads its labels, trains and defends the model.
 
     ``docs/settings.md`` describes each key.
@@ -51,6 +53,8 @@ class StrategySettings(LabelOptions, Connection):
     overrule: Literal["auto", "always", "never"] = "auto"
     label_epsilon: PositiveFloat | None = None
     hooks: tuple[Plugin, ...] = ()
+    scorecard: StrictBool = False
+    max_influence: PositiveFloat | None = None
 
     schedule: Schedule = "epoch"
     batch_size: PositiveInt = 128
@@ -64,10 +68,27 @@ class StrategySettings(LabelOptions, Connection):
 
     @model_validator(mode="before")
     @classmethod
-    def _keep_batches_exact(cls, values: Any) -> Any:
-        if isinstance(values, Mapping) and values.get("schedule") == "batch":
-            return {"wire": "lossless", **values}
-        return values
+    def _apply_presets(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        if values.get("scorecard") is True:
+            values = _SCORECARD | dict(values)
+        # These two schedules need their gradients unrounded.
+        is_exact = values.get("schedule") in ("batch", "one-shot")
+        return {"wire": "lossless", **values} if is_exact else values
+
+    @model_validator(mode="after")
+    def _influence_needs_points(self) -> Self:
+        if self.max_influence and not self.is_additive:
+            raise ValueError(
+                "max_influence bounds points, so needs --scorecard or head = 'additive'"
+            )
+        return self
+
+    @property
+    def is_additive(self) -> bool:
+        """Whether the head is the additive one."""
+        return isinstance(self.head.use, str) and self.head.use == "additive"
 
     @model_validator(mode="after")
     def _leave_rows_to_train_on(self) -> Self:
@@ -91,6 +112,8 @@ class PredictionSettings(ReadOptions, Connection):
     model: Name = "default"
     dataset: Name = "train"
     certify: bool = False
+    explain: bool = False
+    learner: Plugin = Reference(use="bottom")
     without: Names = ()
     threshold: float = Field(default=0.5, gt=0, lt=1)
     head: Plugin = Reference(use="mlp")

@@ -8,12 +8,15 @@ from torch import Tensor
 from flwr_vfl.data.labels.reading import check_matched
 from flwr_vfl.data.labels.splitting import TRAIN, VALIDATION
 from flwr_vfl.data.row_tags import save_tags
-from flwr_vfl.errors import PartyError
+from flwr_vfl.errors import InputError, PartyError
 from flwr_vfl.log import logger
+from flwr_vfl.models.additive import score_count
 from flwr_vfl.models.bottoms import DEFAULT_WIDTH
+from flwr_vfl.protocol.envelope import ONE_SHOT
 from flwr_vfl.protocol.matching import prove_ids
-from flwr_vfl.protocol.messages import Match, Start
+from flwr_vfl.protocol.messages import MAX_SCORES, Match, Start
 from flwr_vfl.protocol.model_names import attach_name
+from flwr_vfl.protocol.refusals import Refusal
 from flwr_vfl.strategies.hook_lists import ignored_settings
 from flwr_vfl.strategies.overlap import Overlap
 from flwr_vfl.strategies.own_features import prepare_own_features
@@ -44,6 +47,8 @@ def begin_training(
 ) -> TrainingState:
     """Return a new training in which every team has its first gradients."""
     ignored = ignored_settings(plan.settings)
+    if is_one_shot := plan.settings.schedule == "one-shot":
+        _check_one_shot(plan, federation)
     overlap, handles, log = _match(plan, federation)
     own, notes = prepare_own_features(plan, {})
     log.notes = ignored + notes + log.notes
@@ -56,6 +61,7 @@ def begin_training(
     replies = read_embeddings(federation.by_party(federation.deliver(messages)))
     replies |= own.answer(request) if own and request else {}
     widths = {p: replies[p].width if p in replies else DEFAULT_WIDTH for p in overlap.parties}
+    widths = dict.fromkeys(widths, score_count(plan.rows.task)) if is_one_shot else widths
     for party in replies:
         if widths[party] > plan.settings.max_width:
             raise PartyError(
@@ -77,6 +83,22 @@ def few_rows_note(party: str, matched: int, labelled: int) -> str | None:
         return None
     share = f"{matched:,} of the {labelled:,} labelled rows ({matched / labelled:.1%})"
     return f"Few rows match: '{party}' holds only {share}."
+
+
+def _check_one_shot(plan: TrainingPlan, federation: Federation) -> None:
+    if plan.rows.task.outputs > MAX_SCORES:
+        raise InputError(
+            f"The one-shot schedule takes up to {MAX_SCORES} classes or targets, and this task has "
+            f"{plan.rows.task.outputs:,}. Train without --scorecard."
+        )
+    for party in federation.present:
+        if ONE_SHOT not in (federation.features(party) or ()):
+            raise PartyError(
+                f"The party '{party}' runs a flwr_vfl that has no one-shot schedule. Ask it to "
+                "upgrade, or train without --scorecard.",
+                party,
+                Refusal.PROTOCOL.name,
+            )
 
 
 def _match(
@@ -110,7 +132,7 @@ def _start_requests(
 ) -> dict[str, Start]:
     settings, requests = plan.settings, {}
     for team in plan.pipeline.teams(overlap.parties):
-        batches = SCHEDULES[settings.schedule].first_batches(team, plan, overlap)
+        fields = SCHEDULES[settings.schedule].start_fields(team, plan, overlap)
         for party in team:
             # The label holder's own features need no handles.
             order = overlap.in_order([party])[: None if party in handles else 0]
@@ -122,6 +144,6 @@ def _start_requests(
                 proof=prove_ids(plan.model, plan.rows.ids[order.numpy()].tolist()),
                 train_rows=len(overlap.of([party], TRAIN)),
                 validation_rows=len(overlap.of([party], VALIDATION)),
-                batch=batches.get(party),
+                **fields[party],
             )
     return requests

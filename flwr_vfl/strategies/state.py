@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from flwr_vfl import storage
 from flwr_vfl.errors import InputError
+from flwr_vfl.models.additive import AdditiveHead
 from flwr_vfl.models.heads import mlp_head
 from flwr_vfl.protocol.messages import Embeddings, Finish, Step
 from flwr_vfl.randomness import derive_seed, seeded
@@ -178,8 +179,8 @@ class TrainingState:
         return mean
 
     def _head_of_team(self, parties: list[str]) -> nn.Module:
-        """Return the final head for a team of all parties, and else a temporary one."""
-        if parties == self.overlap.parties:
+        """Return the final head if this team can train it, and else a temporary one."""
+        if parties == self.overlap.parties and not isinstance(self.head, AdditiveHead):
             return self.head
         inputs = sum(self.validator.widths[party] for party in parties)
         with seeded(derive_seed(team_key(self.plan, parties), "new head")):

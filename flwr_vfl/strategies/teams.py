@@ -9,7 +9,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -54,6 +54,8 @@ class Progress:
 class Team(ABC):
     """Trains one head, and makes the gradients for its parties. Subclasses are the schedules."""
 
+    trains_head: ClassVar[bool] = True
+
     def __init__(
         self,
         parties: Sequence[str],
@@ -73,11 +75,11 @@ class Team(ABC):
         self._best_head: dict[str, Tensor] = {}
 
     @classmethod
-    def first_batches(
-        cls, parties: Sequence[str], plan: TrainingPlan, overlap: Overlap
-    ) -> dict[str, Tensor]:
-        """Return the `batch` of each party's ``Start`` request, if the schedule has batches."""
-        return {}
+    def start_fields(
+        cls, parties: list[str], plan: TrainingPlan, overlap: Overlap
+    ) -> dict[str, dict[str, Any]]:
+        """Return this schedule's own fields of each party's ``Start`` request."""
+        return {party: {} for party in parties}
 
     @property
     def present(self) -> list[str]:
@@ -156,13 +158,13 @@ class Team(ABC):
         held = self.overlap.held
         self._gradients = {p: gradients[p].cpu()[held[p][context.rows]] for p in self.parties}
 
-    def _validate(self, replies: Mapping[str, Embeddings]) -> None:
+    def _validate(self, replies: Mapping[str, Embeddings], head: nn.Module) -> None:
         """Score this version on the validation rows, and decide whether to go on."""
         progress, patience = self.progress, self.plan.settings.early_stopping
         if len(self.validation):
             sent = {party: reply.validation for party, reply in replies.items()}
             examples = self._arrive(sent, self.validation, "validation")[2]
-            progress.risk = measure_risk(self.head, self.task, examples)
+            progress.risk = measure_risk(head, self.task, examples)
         progress.epochs_since_best += 1
         judged = patience and len(self.validation) and self._best_head
         if not judged or progress.risk < progress.best_risk:

@@ -24,7 +24,7 @@ def test_a_second_training_into_a_folder_is_refused_and_harms_nothing(tmp_path, 
     refusals = []
 
     class Rival(Hook):
-        def teams(self, parties):
+        def fit(self, embeddings, context):
             job = make_job(KEYS, tmp_path)
             for start in (
                 lambda: train(**KEYS, out=tmp_path),
@@ -123,7 +123,7 @@ def test_simultaneous_releases_do_not_exceed_the_ledgers_limit(tmp_path):
 @pytest.mark.parametrize("allocate", [np.empty, torch.empty], ids=["numpy", "torch"])
 def test_running_out_of_memory_gets_advice(tmp_path, allocate):
     class Greedy(Hook):
-        def teams(self, parties):
+        def fit(self, embeddings, context):
             allocate(2**58)
 
     with pytest.raises(VflError, match=r"Out of memory.*fewer rows"):

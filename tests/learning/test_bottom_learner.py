@@ -16,7 +16,7 @@ def moved(bottom, known=False):
     with seeded(0):
         module: nn.Module = bottom(IMAGES.shape[1:], 2)
     before = forward_frozen(module, IMAGES)
-    learner = BottomLearner(module, lambda: build_optimizer(module, "adam", 3e-3), b"key")
+    learner = BottomLearner(module, lambda module: build_optimizer(module, "adam", 3e-3), b"key")
     learner.follow(IMAGES, GRADIENT, 0, 1.0, before if known else None)
     return forward_frozen(module, IMAGES) - before
 

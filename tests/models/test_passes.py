@@ -28,7 +28,9 @@ def test_batches_come_in_whole_passes():
 def learner():
     with seeded(0):
         module = nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.1), nn.Linear(8, 2))
-    return BottomLearner(module, lambda: passes.build_optimizer(module, "adam", 0.02), b"key")
+    return BottomLearner(
+        module, lambda module: passes.build_optimizer(module, "adam", 0.02), b"key"
+    )
 
 
 def test_a_restored_state_repeats_the_next_step_exactly(quick):

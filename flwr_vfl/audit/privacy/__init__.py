@@ -3,13 +3,13 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from flwr_vfl.audit.privacy.cases import Case, job_case, newest_model, party_case
+from flwr_vfl.audit.privacy.cases import Case, job_case, party_case
 from flwr_vfl.audit.privacy.charts import picture_grid, preset_chart
 from flwr_vfl.audit.privacy.examination import ATTACKS, Examination
 from flwr_vfl.audit.privacy.verdicts import best_columns, verdicts
 from flwr_vfl.audit.section import Section, picture, render
 from flwr_vfl.clients.config import load_party
-from flwr_vfl.clients.model import Record
+from flwr_vfl.clients.model import Record, newest_model
 from flwr_vfl.clients.settings import PartySettings
 from flwr_vfl.data.sources.reading import read_table
 from flwr_vfl.devices import DeviceName

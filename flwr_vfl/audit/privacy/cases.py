@@ -13,7 +13,7 @@ from flwr_vfl import storage
 from flwr_vfl.audit.privacy.passive import shuffled
 from flwr_vfl.audit.privacy.replay import class_names
 from flwr_vfl.audit.privacy.subjects import Subject, as_frame
-from flwr_vfl.clients.model import Record
+from flwr_vfl.clients.model import newest_model
 from flwr_vfl.clients.settings import PartySettings
 from flwr_vfl.data.labels.reading import Labels, read_labels
 from flwr_vfl.data.sources.reading import read_table
@@ -99,13 +99,6 @@ def party_case(name: str, settings: PartySettings, table: Table, model: Path | N
     case.keys = {"labels": frame, "target": "class", "rounds": DEFAULT_ROUNDS, **_SHARES}
     case.keys["device"] = settings.device
     return case
-
-
-def newest_model(store: Path) -> Path | None:
-    """Return the folder of the model in a party's store that was finished last, if any."""
-    files = sorted(store.glob("models/*/model.safetensors"), key=lambda file: -file.stat().st_mtime)
-    finished = (f.parent for f in files if Record.load(f.parent)[0].final is not None)
-    return next(finished, None)
 
 
 def _add(case: Case, subject: Subject, model: Path | None) -> None:

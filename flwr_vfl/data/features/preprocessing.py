@@ -1,5 +1,6 @@
 """Turning a table into the features a bottom model reads, fitted on the training rows alone."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -14,8 +15,9 @@ from flwr_vfl.data.features.array_encoders import (
     MatrixEncoder,
     array_encoder_from_state,
 )
-from flwr_vfl.data.features.encoders import ColumnEncoder, encoder_from_state
+from flwr_vfl.data.features.encoders import ColumnEncoder, ValueEncoder, encoder_from_state
 from flwr_vfl.data.features.inference import decide
+from flwr_vfl.data.features.layout import Column
 from flwr_vfl.data.names import Names, fold, listing
 from flwr_vfl.data.options import ColumnKind, ReadOptions
 from flwr_vfl.data.table import Table
@@ -99,6 +101,22 @@ class Preprocessor:
         if self._array is not None:
             return self._array.feature_names
         return [name for name, encoder in self._columns.items() for _ in range(encoder.width)]
+
+    @property
+    def layout(self) -> list[Column]:
+        """Each column that is used, with the place of its features. An array's count one by one."""
+        if self._array is not None:
+            return [Column(f"x[{i}]", i, i + 1) for i in range(math.prod(self.shape))]
+        columns, start = [], 0
+        for name, encoder in self._columns.items():
+            stop = start + encoder.width
+            if isinstance(encoder, ValueEncoder):
+                flags = len(encoder.placeholders) + encoder.flags_missing
+                columns.append(Column(name, start, stop, flags=flags))
+            else:
+                columns.append(Column(name, start, stop, is_category=True))
+            start = stop
+        return columns
 
     def describe(self) -> list[tuple[str, str, str]]:
         """Return each column's name, kind and a remark. Kind ``ignore`` means left out."""

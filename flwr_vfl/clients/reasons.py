@@ -1,0 +1,61 @@
+"""Which of a party's own columns moved its score, for itself and as the codes that it releases."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flwr_vfl.clients.model import PartyModel
+from flwr_vfl.data.names import Names
+from flwr_vfl.errors import InputError
+from flwr_vfl.learning.cross_fitting import CrossFitted
+
+
+def column_contributions(model: PartyModel, inputs: Tensor) -> dict[str, Tensor]:
+    """Return each column's part ``[rows]`` of the party's score.
+
+    With several classes, that is the score of the class that the party favours most.
+    """
+    learner = model.learner
+    if not isinstance(learner, CrossFitted) or model.record.schedule != "one-shot":
+        raise InputError(
+            "This model sends embeddings, which have no contributions by column. Train with "
+            "--scorecard, or with the one-shot schedule."
+        )
+    inputs = inputs.to(model.example)
+    parts, output = learner.contributions(inputs), torch.zeros(len(inputs), dtype=torch.long)
+    if model.record.loss == "softmax":
+        output = learner.embed(inputs).cpu().argmax(1)
+    chosen = parts[torch.arange(len(inputs)), output]
+    return {column.name: chosen[:, index] for index, column in enumerate(learner.columns)}
+
+
+class ReasonCodes:
+    """The codes that a party's `reason_codes` agree to release: at most one for each row."""
+
+    def __init__(self, model: PartyModel, codes: Mapping[str, str]) -> None:
+        self._model = model
+        known = [name for name, _, _ in model.record.preprocessing["description"]]
+        if isinstance(model.learner, CrossFitted):
+            known += [column.name for column in model.learner.columns if column.name not in known]
+        names = Names(known, f"the data of '{model.name}'")
+        self._codes = {names.require(n, "column for 'reason_codes'"): c for n, c in codes.items()}
+        self._texts = ["", *sorted(set(codes.values()))]
+
+    @property
+    def bits(self) -> float:
+        """The most that a row's code can reveal."""
+        return math.log2(len(self._texts))
+
+    def release(self, inputs: Tensor) -> Tensor:
+        """Return as padded UTF-8 ``[rows, bytes]`` the code that moved each score most its way."""
+        parts = column_contributions(self._model, inputs)
+        direction = torch.stack([*parts.values()]).sum(0).sign()
+        sums = torch.zeros(len(self._texts), len(inputs), dtype=torch.float64)
+        for name in parts.keys() & self._codes.keys():
+            sums[self._texts.index(self._codes[name])] += parts[name] * direction
+        encoded = np.array([text.encode() for text in self._texts])
+        padded = torch.from_numpy(encoded.view(np.uint8).reshape(len(encoded), -1))
+        return padded[sums.argmax(0)]

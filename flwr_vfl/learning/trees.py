@@ -1,0 +1,136 @@
+"""Boosted trees from LightGBM, stored in its text format."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import lightgbm
+import numpy as np
+import torch
+from torch import Tensor
+
+from flwr_vfl import storage
+from flwr_vfl.data.features.layout import Column
+from flwr_vfl.data.names import Names
+from flwr_vfl.errors import InputError
+from flwr_vfl.learning.estimator import Estimator, Floats, Problem
+
+_MOST_ROUNDS, _PATIENCE = 400, 15
+_OBJECTIVES = {"logistic": "binary", "softmax": "multiclass", "squared": "regression"}
+_DETERMINISTIC = {"deterministic": True, "force_col_wise": True, "verbosity": -1}
+
+
+class BoostedTrees(Estimator):
+    """Trees on the table's columns, with categories and missing values as LightGBM's own.
+
+    Parameters
+    ----------
+    monotone : mapping
+        By column, 1 if the score may only rise with it, and -1 if it may only fall.
+    **parameters
+        LightGBM's, in place of ours.
+    """
+
+    def __init__(
+        self, columns: Sequence[Column], monotone: Mapping[str, int], **parameters: Any
+    ) -> None:
+        self._columns, self._parameters = columns, parameters
+        names = Names([column.name for column in columns], "the columns in use")
+        signs = {names.require(name, "column for 'monotone'"): s for name, s in monotone.items()}
+        for column in columns:
+            if column.is_category and column.name in signs:
+                raise InputError(
+                    f"'monotone' names '{column.name}', which is read as categories, and those "
+                    "have no order. Read it as a number under 'columns', or leave it out."
+                )
+        self._signs = [signs.get(column.name, 0) for column in columns]
+        self._boosters: list[lightgbm.Booster] = []
+
+    def fit(self, train: Problem, held_out: Problem) -> None:
+        """Boost until the loss of `held_out` stops falling."""
+        if any(self._signs) and train.loss == "softmax":
+            raise InputError("'monotone' needs two classes or a regression. Leave it out.")
+        outputs = range(train.targets.shape[1])
+        groups = [slice(i, i + 1) for i in outputs] if train.loss == "squared" else [slice(None)]
+        self._boosters = [self._boost(train, held_out, group) for group in groups]
+
+    def predict(self, inputs: Floats) -> Floats:
+        """Return the scores ``[rows, outputs]``."""
+        return np.hstack(self._raw(inputs, raw_score=True))
+
+    def contributions(self, inputs: Floats) -> Floats:
+        """Return TreeSHAP values, ``[rows, outputs, columns]``."""
+        values = np.hstack(self._raw(inputs, pred_contrib=True))
+        return values.reshape(len(inputs), -1, len(self._columns) + 1)[:, :, :-1]
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Return the boosters as text."""
+        return {"boosters": storage.pack_json([b.model_to_string() for b in self._boosters])}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Restore what `state_dict` returned."""
+        texts = storage.unpack_json(state["boosters"])
+        self._boosters = [lightgbm.Booster(model_str=text) for text in texts]
+
+    def _boost(self, train: Problem, held_out: Problem, outputs: slice) -> lightgbm.Booster:
+        def dataset(rows: Problem, reference: lightgbm.Dataset | None) -> lightgbm.Dataset:
+            targets, offset = rows.targets[:, outputs], rows.offset[:, outputs]
+            return lightgbm.Dataset(
+                self._table(rows.inputs),
+                targets.argmax(1) if rows.loss == "softmax" else targets[:, 0],
+                reference,
+                rows.weights,
+                init_score=offset if rows.loss == "softmax" else offset[:, 0],
+                categorical_feature=[i for i, c in enumerate(self._columns) if c.is_category],
+            )
+
+        data, stop = dataset(train, None), lightgbm.early_stopping(_PATIENCE, verbose=False)
+        try:
+            return lightgbm.train(
+                self._settings(train),
+                data,
+                _MOST_ROUNDS,
+                [dataset(held_out, data)],
+                callbacks=[stop],
+            )
+        except lightgbm.basic.LightGBMError as error:
+            raise InputError(f"LightGBM refused: {error} Check the learner's settings.") from error
+
+    def _settings(self, train: Problem) -> dict[str, Any]:
+        rows, is_value = len(train.inputs), train.loss == "squared"
+        leaf = int(np.clip(rows // 40, 1, 5 if is_value else 30))
+        defaults = {
+            "learning_rate": 0.1,
+            "num_leaves": 31 if is_value else 12,
+            "min_data_in_leaf": leaf,
+            "min_data_per_group": leaf,
+            "min_data_in_bin": 1,
+            # A heavy tail needs bins of its own.
+            "max_bin": 1023 if is_value else 255,
+            "lambda_l2": 0 if is_value else min(5, rows / 200),
+            "feature_fraction_bynode": 0.8,
+            "seed": train.seed,
+        }
+        fixed = {
+            "objective": _OBJECTIVES[train.loss],
+            "num_class": train.targets.shape[1] if train.loss == "softmax" else 1,
+            "monotone_constraints": self._signs if any(self._signs) else [],
+            "num_threads": torch.get_num_threads(),
+        }
+        return defaults | self._parameters | fixed | _DETERMINISTIC
+
+    def _raw(self, inputs: Floats, **kind: Any) -> list[Floats]:
+        table, threads = self._table(inputs), torch.get_num_threads()
+        parts = (booster.predict(table, num_threads=threads, **kind) for booster in self._boosters)
+        return [np.asarray(part).reshape(len(inputs), -1) for part in parts]
+
+    def _table(self, inputs: Floats) -> Floats:
+        """Return one value per column: a category's number, or NaN where it is missing."""
+        features = inputs.reshape(len(inputs), -1)
+        table = features[:, [column.start for column in self._columns]].astype(np.float32)
+        for index, column in enumerate(self._columns):
+            own = features[:, column.start : column.stop]
+            if column.is_category:
+                table[:, index] = np.where(own.any(1), own.argmax(1), np.nan)
+            elif column.flags:
+                table[own[:, -column.flags :].any(1), index] = np.nan
+        return table

@@ -1,0 +1,96 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from flwr_vfl import Hook, Party, PartyHook, VflError, predict, train
+from flwr_vfl.attacks.adaptive import AdaptiveAttack
+from flwr_vfl.data.labels.splitting import TEST
+from flwr_vfl.hooks.server import masked
+from flwr_vfl.strategies.frozen import Embedded
+from flwr_vfl.strategies.model import ServerModel
+from tests.scorecards.conftest import job
+
+
+def load(folder, **overrides):
+    own = folder / "server/models/default"
+    return ServerModel.load(own, overrides), Embedded.load_sample(own, "cpu").part(TEST)[:40]
+
+
+def answer(model, scores, honest):
+    if model.task.is_regression:
+        return scores[:, 0].double()
+    classes = (
+        honest.argmax(1) if model.task.kind == "multiclass" else torch.ones(len(scores)).long()
+    )
+    return scores.double().softmax(1).gather(1, classes[:, None])[:, 0]
+
+
+def messages(model, party):
+    """Absence, a huge value, and every combination of a party's lowest, middle and top scores."""
+    knots = model.head.knots[model.manifest.parties.index(party)]
+    choices = [[own[0], own[1], own[-1]] for own in knots.tolist()]
+    return [None, *map(torch.tensor, [[1e5] * len(choices), *itertools.product(*choices)])]
+
+
+@pytest.mark.parametrize("liars", [0, 1, 2])
+def test_the_interval_is_the_range_over_all_messages(scorecard, liars):
+    model, rows = load(scorecard[0], liars=liars)
+    honest = model.predict(rows.blocks, rows.mask, certify=True)
+    seen, classes = [], []
+    for members in itertools.combinations("bc", liars):
+        for sent in itertools.product(*(messages(model, party) for party in members)):
+            blocks, mask = dict(rows.blocks), rows.mask.clone()
+            for party, message in zip(members, sent, strict=True):
+                mask[:, model.manifest.parties.index(party)] = message is not None
+                blocks[party] = blocks[party] * 0 + (0 if message is None else message)
+            scores = model.predict(masked(blocks, mask), mask).scores
+            seen.append(answer(model, scores, honest.scores))
+            classes.append(model.task.decide(scores))
+    seen = torch.stack(seen)
+    assert torch.allclose(seen.amin(0), honest.interval.low, atol=1e-5)
+    assert torch.allclose(seen.amax(0), honest.interval.high, atol=1e-5)
+    if not model.task.is_regression:
+        unchanged = (torch.stack(classes) == model.task.decide(honest.scores)).all(0)
+        assert torch.equal(unchanged, honest.certified)
+
+
+def test_the_adaptive_attack_stays_inside_and_reaches_the_ends(scorecard):
+    model, rows = load(scorecard[0])
+    honest = model.predict(rows.blocks, rows.mask).scores
+    interval = model.interval(model.points(rows.blocks, rows.mask), honest, ["b"])
+    sent = AdaptiveAttack(model, rows.blocks, rows.mask, rows.targets, ["b"]).run()
+    moved = answer(model, model.predict(*sent).scores, honest)
+    gaps = torch.stack([moved - interval.low, interval.high - moved])
+    assert gaps.min() > -1e-5
+    assert (gaps.amin(0) < 1e-4).float().mean() > 0.3
+
+
+class Stamp(PartyHook):
+    """Inflates its scores in training, and later sends a high one for every row."""
+
+    def on_release(self, embeddings, context):
+        return 1000 * (embeddings.abs() if context.phase == "predict" else embeddings)
+
+
+def test_one_partner_gets_a_bound_whatever_it_did_in_training(tmp_path):
+    keys = job("binary")
+    keys["parties"] = {"a": Party(data=keys["parties"]["a"], hooks=[Stamp()])}
+    train(**keys, out=tmp_path, scorecard=True, max_influence=0.1, seed=0)
+    scored = predict(tmp_path, keys["parties"], rows=keys["labels"], certify=True, explain=True)
+    assert 0.09 < scored["points_a"].abs().max() <= 0.1
+    widths = np.log(scored["high"] / (1 - scored["high"]) * (1 - scored["low"]) / scored["low"])
+    assert widths.max() <= 0.2 + 1e-6
+    assert scored["certified"].equals((scored["low"] > 0.5) == (scored["high"] > 0.5))
+
+
+class Mixing(Hook):
+    def before_head(self, embeddings, context):
+        return dict.fromkeys(embeddings, sum(embeddings.values()))
+
+
+def test_no_interval_is_given_where_a_hook_may_mix_the_parties(tmp_path):
+    train(**(keys := job("binary", 100)), out=tmp_path, scorecard=True, hooks=[Mixing])
+    with pytest.raises(VflError, match="Certificates need"):
+        predict(tmp_path, keys["parties"], hooks=[Mixing], certify=True)
