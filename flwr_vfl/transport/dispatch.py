@@ -26,8 +26,9 @@ Conversation = Generator[Request, Message, PartyRows]
 
 _TURN_SECONDS = 0.01
 # A SuperNode that finds no message waiting sleeps for three seconds. That is most of an exchange
-# with `flwr-vfl serve`, so its next message is sent while it is still at work on one.
-_TURNS_WITH_SERVE = 2
+# with `flwr-vfl serve`, so its next message is sent while it is still at work on one. If its
+# last exchange took much longer than that sleep, the SuperLink is busy and more would slow it down.
+_TURNS_WITH_SERVE, _QUICK_SECONDS = 2, 4.0
 
 
 @dataclass
@@ -45,6 +46,7 @@ class _Turn:
     conversation: Conversation | None = None
     positions: list[np.ndarray] = field(default_factory=list)
     task: Task | None = None
+    began: float = field(default_factory=time.monotonic)
 
 
 class Dispatcher:
@@ -62,8 +64,9 @@ class Dispatcher:
         self._federation, self._converse = federation, converse
         self._queued: dict[str, list[_Question]] = {}
         self._turns: list[_Turn] = []
+        self._slow: set[str] = set()
         self._has_thread = False
-        # The first guards `_queued` and `_has_thread`. The second guards `_turns` and the grid.
+        # The first guards `_queued` and `_has_thread`. The second guards the rest.
         self._queueing, self._stepping = threading.Lock(), threading.Lock()
 
     def ask(
@@ -140,7 +143,8 @@ class Dispatcher:
             turns = [turn for turn in self._turns if turn.party == party]
             is_served = {POLLING, LOOKUPS} <= (self._federation.features(party) or set())
             is_found = all(turn.conversation for turn in turns)
-            return len(turns) < (_TURNS_WITH_SERVE if is_served and is_found else 1)
+            goes_ahead = is_served and is_found and party not in self._slow
+            return len(turns) < (_TURNS_WITH_SERVE if goes_ahead else 1)
 
         with self._queueing:
             return list(filter(has_room, self._queued))
@@ -179,6 +183,9 @@ class Dispatcher:
 
     def _finish(self, turn: _Turn, outcome: object) -> None:
         self._turns.remove(turn)
+        self._slow.discard(turn.party)
+        if time.monotonic() - turn.began > _QUICK_SECONDS:
+            self._slow.add(turn.party)
         for number, question in enumerate(turn.questions):
             # Its caller may have left at its deadline.
             with contextlib.suppress(InvalidStateError):

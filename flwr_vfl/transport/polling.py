@@ -25,8 +25,9 @@ class ReplyPoller:
         """Return the replies to these messages that have arrived whole, once each."""
         if getattr(self._grid, "is_in_process", False):
             return list(self._grid.pull_messages(list(ids)))
-        started = [self._start(id_) for id_ in ids if id_ not in self._pulls]
-        wait(started, _WAIT_SECONDS)
+        # One after another: each locks the SuperLink's database, and those that collide sleep.
+        for id_ in [id_ for id_ in ids if id_ not in self._pulls]:
+            wait([self._start(id_)], _WAIT_SECONDS)
         done = [id_ for id_, pull in self._pulls.items() if pull.done()]
         return [reply for id_ in done for reply in self._pulls.pop(id_).result()]
 

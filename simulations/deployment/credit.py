@@ -25,10 +25,12 @@ def main() -> None:
     parser.add_argument("--serve", action="store_true", help="answer with flwr-vfl serve")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--scorecard", action="store_true")
+    parser.add_argument("--rounds", type=int, help="fewer, to time only the batches")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         keys = federation(options.data, "credit") | {"out": folder, "seed": options.seed}
         keys |= {"scorecard": True} if options.scorecard else {}
+        keys |= {"rounds": options.rounds} if options.rounds else {}
         job = Job.parse(keys, "credit")
         with deployed(job, job.names if options.serve else ()) as cluster:
             print_row(["run", "seconds", "CPU seconds"])

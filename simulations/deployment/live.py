@@ -33,6 +33,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=1_000_000, help="of the large party")
     parser.add_argument("--clients", type=int, default=50)
     parser.add_argument("--seconds", type=float, default=300, help="of load")
+    parser.add_argument("--deadline", type=float, default=20, help="of the endpoint")
     options = parser.parse_args()
     keys = federation(options.data.absolute(), "credit")
     simulated = Job.parse(keys | {"out": options.work / "credit-rvfr-0"}, "credit")
@@ -48,7 +49,7 @@ def main() -> None:
                 _latency(cluster, job, ids, options.calls, options.rows)
                 _one_row_in_process(simulated, ids[:_IN_PROCESS_CALLS])
             if options.only != "latency":
-                load(cluster, simulated, ids, options.clients, options.seconds)
+                load(cluster, simulated, ids, options.clients, options.seconds, options.deadline)
 
 
 def _install(simulated: Job, cluster: Cluster) -> None:

@@ -48,9 +48,11 @@ def start_endpoint(cluster: Cluster, **settings: Any) -> httpx.Client:
     )
 
 
-def load(cluster: Cluster, simulated: Job, ids: list[str], clients: int, seconds: float) -> None:
+def load(
+    cluster: Cluster, simulated: Job, ids: list[str], clients: int, seconds: float, deadline: float
+) -> None:
     """Print what `clients` callers get, each asking about one random id after another."""
-    client = start_endpoint(cluster)
+    client = start_endpoint(cluster, deadline=deadline)
     curl = cluster.command("curl").replace("8080", str(client.base_url.port))
     print(cluster.call(curl.replace('"7"', f'"{ids[0]}"') + " --silent", cluster.folder))
     processes = {"endpoint": server_app_pid(cluster), "SuperLink": cluster.processes[LINK].pid}
