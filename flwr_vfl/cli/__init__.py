@@ -13,6 +13,7 @@ from flwr_vfl.cli.endpoint import endpoint
 from flwr_vfl.cli.explain import explain
 from flwr_vfl.cli.predict import predict
 from flwr_vfl.cli.train import train
+from flwr_vfl.cli.upkeep import forget, models
 from flwr_vfl.errors import VflError, explain_memory
 
 app = typer.Typer(
@@ -21,7 +22,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, check, train, predict, endpoint, audit, new, run, serve, log, explain):
+_MODELLING = demo, check, train, predict, endpoint, audit, explain
+for command in (*_MODELLING, new, run, serve, log, models, forget):
     app.command()(command)
 
 

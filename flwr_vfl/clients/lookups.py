@@ -11,6 +11,7 @@ from torch import Tensor
 
 from flwr_vfl import storage
 from flwr_vfl.clients.dataset import Dataset
+from flwr_vfl.clients.drift import log_drift
 from flwr_vfl.clients.matches import Matcher
 from flwr_vfl.clients.model import PartyModel
 from flwr_vfl.clients.sequencing import load_record
@@ -53,6 +54,7 @@ class FinishedModel:
         inputs = torch.from_numpy(self._preprocessor.transform(table))
         self._store.note(note for note in table.notes if note not in self._noted)
         self._noted = set(table.notes)
+        log_drift(self._store, self._model.record.model, inputs)
         # What a hook learnt in one prediction must not reach the next.
         self._model.load_final(self._tensors)
         return self._model.embed("predict", table.ids.tolist(), inputs)

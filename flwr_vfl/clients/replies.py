@@ -5,10 +5,12 @@ import traceback
 
 from flwr.app import Message, RecordDict
 
+from flwr_vfl import storage
 from flwr_vfl.clients.node import PartyNode
 from flwr_vfl.errors import InputError, explain_memory
 from flwr_vfl.protocol.envelope import ProtocolVersionError, compact
-from flwr_vfl.protocol.messages import REQUESTS, Lookup, Request
+from flwr_vfl.protocol.messages import REQUESTS, Lookup, Request, Start
+from flwr_vfl.protocol.model_names import NAME_FILE, name_in
 from flwr_vfl.protocol.refusals import Refusal, RefusedError
 from flwr_vfl.protocol.wire import pack, size_of, unpack
 
@@ -22,6 +24,9 @@ def reply_to(message: Message, node: PartyNode) -> Message:
         with explain_memory():
             request = _read(kind, message.content, node)
             content = pack(*node.answer(request, message.metadata.run_id))
+            if isinstance(request, Start) and (name := name_in(message.content)):
+                path = node.store.model_folder(request.model) / NAME_FILE
+                storage.save_json(path, "model name", {"name": name})
             return Message(compact(content) if kind is Lookup else content, reply_to=message)
     except RefusedError as error:
         refusal, detail = error.refusal, str(error)

@@ -50,7 +50,8 @@ class Store:
     def save_match(self, token: str, fields: dict[str, Any], rows: Tensor) -> None:
         """Remember which row each handle stands for, and forget old matches."""
         folder = self.folder / "matches"
-        storage.save(folder / f"{token}.safetensors", "match", fields, {"rows": rows})
+        with self._locked():
+            storage.save(folder / f"{token}.safetensors", "match", fields, {"rows": rows})
         prune(folder)
 
     def load_match(self, token: str) -> tuple[dict[str, Any], Tensor]:

@@ -96,7 +96,9 @@ def predict(grid: Grid, holder: LabelHolderFile, path: Path) -> None:
     rows = _listed(holder.rows, holder.dataset, "rows", path)
     frame = predict_on_grid(grid, store=store, rows=rows, **settings)
     out = store / "predictions" / holder.model / f"{holder.dataset}.csv"
-    storage.write_bytes(out, csv_bytes(frame), private=False)
+    # `flwr-vfl forget` must not write an older file over this one.
+    with storage.locked(store / ".predictions.lock"):
+        storage.write_bytes(out, csv_bytes(frame), private=False)
     incomplete = int((frame["missing"] != "").sum())
     logger.info("Wrote %d predictions to %s; %d lack a party.", len(frame), out, incomplete)
 

@@ -48,7 +48,7 @@ class Endpoint:
 
     def __init__(self, predictor: GridPredictor, settings: EndpointSettings, token: str) -> None:
         self._predictor, self._settings, self._token = predictor, settings, token.encode()
-        self.metrics = Metrics(predictor.parties)
+        self.metrics = Metrics(predictor.parties, predictor.drift)
         self._predictions, self._prefetches = _Slots(settings.max_requests), _Slots(1)
         self.metrics.in_progress.set_function(lambda: self._predictions.taken)
         # FastAPI's own pages would load scripts from another site.

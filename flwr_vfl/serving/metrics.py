@@ -1,4 +1,4 @@
-"""The endpoint's Prometheus metrics. Their labels are routes, statuses and parties' names."""
+"""The endpoint's Prometheus metrics. Their labels are routes, statuses, parties and columns."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,8 @@ from prometheus_client import (
 )
 
 from flwr_vfl.log import logger
+from flwr_vfl.serving.drift import DriftCollector
+from flwr_vfl.strategies.drift import DriftMonitor
 from flwr_vfl.strategies.prediction import Scores
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 4, 6, 8, 10, 15, 30, 60)
@@ -20,9 +22,11 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 4, 6, 8, 10, 15, 
 class Metrics:
     """Counts what one endpoint has answered, and logs when a party stops or starts answering."""
 
-    def __init__(self, parties: Sequence[str]) -> None:
+    def __init__(self, parties: Sequence[str], drift: DriftMonitor) -> None:
         registry = self._registry = CollectorRegistry()
         ProcessCollector(registry=registry)
+        self._drift = DriftCollector(drift)
+        registry.register(self._drift)
         self._parties, self._failing = parties, set[str]()
         self.in_progress = Gauge(
             "flwr_vfl_requests_in_progress", "Predictions under way.", registry=registry
@@ -54,6 +58,7 @@ class Metrics:
         """Count one request's predictions."""
         self._rows.inc(len(scores.frame))
         self._cached.inc(scores.cached)
+        self._drift.observe(scores.tallies)
         for column, counter in self._named.items():
             names = [name for cell in scores.frame[column] for name in cell.split("|")]
             for party in self._parties:

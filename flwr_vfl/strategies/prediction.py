@@ -17,6 +17,7 @@ from flwr_vfl.data.table import Table
 from flwr_vfl.errors import InputError, PartyError, explain_memory
 from flwr_vfl.log import logger
 from flwr_vfl.settings import suggest
+from flwr_vfl.strategies.drift import DriftMonitor, Tallies
 from flwr_vfl.strategies.model import ServerModel, model_folder
 from flwr_vfl.strategies.scoring import Scorer
 from flwr_vfl.strategies.settings import PredictionSettings, StrategySettings
@@ -53,6 +54,8 @@ class Scores:
         For each party that gave no answer, why. It quotes no row.
     cached : int
         How many of the rows needed no party.
+    tallies : dict
+        The rows summed up for `DriftMonitor`.
     """
 
     frame: pd.DataFrame
@@ -61,6 +64,7 @@ class Scores:
     answered: list[str]
     failures: dict[str, str]
     cached: int
+    tallies: Tallies
 
     def logged(self) -> pd.DataFrame:
         """Log the warnings, and return the predictions."""
@@ -120,6 +124,7 @@ class GridPredictor:
             )
         if options.hidden_ids_only and options.matching == "plain":
             raise InputError("'hidden_ids_only' needs matching = 'private'. Set that too.")
+        self.drift = DriftMonitor(model_folder(store, options.model))
         wanted = set(reachable or manifest.weights) - set(options.without)
         self.parties = [party for party in manifest.parties if party in wanted]
         plan = LookupPlan(
@@ -172,6 +177,7 @@ class GridPredictor:
         Ids alone are scored without the label holder's own features, unless `needs_own_features`.
         """
         options = self._chosen(choices)
+        self._lookups.drop_erased()
         # Sorted, so that the order of the label holder's file tells the parties nothing.
         order = np.argsort(table.ids, kind="stable")
         table = table.take(order)
@@ -191,9 +197,11 @@ class GridPredictor:
             if self._one_call and not rows[party].held.any()
         ]
         frame = self._scorer.score(table, inputs, rows, options, notes)
+        tallies = self.drift.tally(rows, failures, inputs)
+        notes += self.drift.warnings(tallies, frame["suspects"])
         cached = len(table) - int(np.any([*lacking.values()], axis=0).sum())
         frame = frame.iloc[np.argsort(order)].reset_index(drop=True) if len(order) > 1 else frame
-        return Scores(frame, table.notes, notes, [*answers], failures, cached)
+        return Scores(frame, table.notes, notes, [*answers], failures, cached, tallies)
 
     def prefetch(self, rows: object) -> None:
         """Cache the parties' answers for these ids, and log any warnings."""
@@ -209,6 +217,7 @@ class GridPredictor:
             )
         if len(ids) > MAX_CACHED_IDS:
             raise InputError(f"The cache holds {MAX_CACHED_IDS:,} ids. Prefetch no more than that.")
+        self._lookups.drop_erased()
         absent: dict[str, str] = {}
         for part in np.array_split(ids, max(1, len(ids) // _PREFETCH_IDS)):
             absent |= self._ask({p: part for p in self.parties if p not in absent}, None)[1]

@@ -14,6 +14,7 @@ from flwr_vfl.errors import InputError
 from flwr_vfl.log import logger
 from flwr_vfl.protocol.messages import Embeddings, Finish, Step
 from flwr_vfl.protocol.wire import size_of
+from flwr_vfl.strategies.drift import write_references
 from flwr_vfl.strategies.finalizing import finalize
 from flwr_vfl.strategies.model import CHECKPOINT, is_finished, model_folder
 from flwr_vfl.strategies.plan import TrainingPlan
@@ -114,6 +115,7 @@ class TrainingRun:
         model, metrics = finalize(self.state, self._read(replies))
         metrics, folder = metrics | self._totals(), self.state.plan.folder
         storage.save_json(folder / "metrics.json", "metrics", metrics)
+        write_references(self.state)
         model.save(folder)
         self.state.head = model.head
         return metrics

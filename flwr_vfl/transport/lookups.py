@@ -22,6 +22,7 @@ from flwr_vfl.protocol.messages import Lookup, LookupReply, Match, Matches, Matc
 from flwr_vfl.protocol.refusals import Refusal
 from flwr_vfl.protocol.wire import unpack
 from flwr_vfl.transport.dispatch import Conversation
+from flwr_vfl.transport.erasures import ErasureWatch
 from flwr_vfl.transport.requests import invalid_answer, read_embeddings
 from flwr_vfl.transport.rows import Ids, PartyRows, RowCache
 
@@ -102,6 +103,14 @@ class Lookups:
         self._copies: dict[str, TableCopy] = {}
         self._latest: tuple[_Asked, set[str]] | None = None
         self._warned: set[str] = set()
+        self._erasures = ErasureWatch(plan.store)
+
+    def drop_erased(self) -> None:
+        """Drop all that is in memory about single rows, if ids were removed from the store."""
+        if self._erasures.has_news():
+            self._copies, self._latest = {}, None
+            for cache in self.caches.values():
+                cache.clear()
 
     def none(self, party: str, count: int) -> PartyRows:
         """Return the party's rows for `count` ids that it does not hold."""
@@ -157,9 +166,9 @@ class Lookups:
         from flwr_vfl.transport.tables import TableCopy
 
         plan, count = self._plan, len(asked.ids)
-        if party not in self._copies:
-            self._copies[party] = TableCopy(plan.store, plan.model, plan.dataset, party)
-        copy, is_batch = self._copies[party], count > BATCH_IDS
+        if (copy := self._copies.get(party)) is None:
+            copy = self._copies[party] = TableCopy(plan.store, plan.model, plan.dataset, party)
+        is_batch = count > BATCH_IDS
         known, keys = np.zeros(count, bool), np.zeros((count, SECRET_BYTES), np.uint8)
         if is_batch:
             known, recalled = copy.recall(asked.inputs)

@@ -80,6 +80,7 @@ LAYOUT = {
         "",
     ),
     "server/models/default/model.safetensors": ("model", "model", "baseline head hooks scale"),
+    "server/models/default/reference.safetensors": ("drift reference", "columns", "a b c"),
     "server/models/default/tags.safetensors": ("row tags", "", "rows tags"),
     "server/secret.safetensors": ("secret", "secret", ""),
 }

@@ -1,0 +1,91 @@
+"""Drift as its users meet it: in a prediction's warnings, a party's log and the endpoint."""
+
+import shutil
+
+import pytest
+from fastapi.testclient import TestClient
+from prometheus_client.parser import text_string_to_metric_families
+
+from flwr_vfl import predict, train
+from flwr_vfl.jobs.endpoint_settings import EndpointSettings
+from flwr_vfl.jobs.prediction import SimulatedPredictor
+from flwr_vfl.jobs.simulation import party_store
+from flwr_vfl.serving.api import Endpoint
+from tests.federations import tables
+
+KEYS = tables(2400, ("bank", "shop"))
+KEYS["labels"]["age"] = KEYS["parties"]["shop"].pop("x3")
+PARTIES, ROWS = KEYS["parties"], KEYS["labels"].drop(columns="y")[1200:]
+MOVED = PARTIES | {"bank": PARTIES["bank"].assign(x1=lambda f: f["x1"] + f["x1"].std())}
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory):
+    out = tmp_path_factory.mktemp("drift") / "out"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("flwr_vfl.learning.bottom._MIN_LOCAL_STEPS", 3)
+        keys = KEYS | {"labels": KEYS["labels"][:1200], "matching": "plain"}
+        train(**keys, out=out, seed=0, rounds=1, defense="none")
+    return out
+
+
+@pytest.fixture
+def warned(caplog):
+    return lambda: [text for text in caplog.messages if "drift" in text]
+
+
+@pytest.mark.parametrize(
+    ("parties", "rows", "expected"),
+    [
+        (PARTIES, ROWS, None),
+        ({"bank": PARTIES["bank"]}, ROWS[["id"]], None),
+        (MOVED, ROWS[:150], None),
+        (MOVED, ROWS, "the scores of 'bank'"),
+        (PARTIES | {"shop": PARTIES["shop"][:2100]}, ROWS, "'shop' lacks: 25.0%, against 0.0%"),
+        (PARTIES, ROWS.assign(age=ROWS["age"] + ROWS["age"].std()), "own 'age'"),
+    ],
+)
+def test_a_prediction_names_what_has_drifted(out, warned, parties, rows, expected):
+    predict(out, parties, rows=rows)
+    assert [expected in text for text in warned()] == ([True] if expected else [])
+
+
+@pytest.mark.parametrize("matching", ["plain", "private"])
+def test_only_a_partys_own_log_has_its_columns(out, tmp_path, caplog, matching):
+    out = shutil.copytree(out, tmp_path / "out", ignore=shutil.ignore_patterns("party.log"))
+    predict(out, MOVED, rows=ROWS[:300], matching=matching)
+    (entry,) = party_store(out, "bank").read_log("drift")
+    assert list(entry["psi"]) == ["x1"]
+    assert not party_store(out, "shop").read_log("drift")
+    assert "x1" not in caplog.text
+
+
+def test_a_model_without_references_uses_its_sample_and_a_damaged_one_stops_nothing(
+    out, tmp_path, warned, caplog
+):
+    out = shutil.copytree(out, tmp_path / "out")
+    for path in out.rglob("reference.safetensors"):
+        path.unlink()
+    expected = predict(out, MOVED, rows=ROWS)
+    assert len(warned()) == 1
+    (out / "server/models/default/reference.safetensors").write_text("damaged")
+    assert predict(out, MOVED, rows=ROWS).equals(expected)
+    assert "reference.safetensors is damaged" in caplog.text
+
+
+def test_the_endpoint_adds_small_requests_up_and_warns_once(out, warned):
+    endpoint = Endpoint(SimulatedPredictor(out, MOVED, {}), EndpointSettings(), "token")
+    client = TestClient(endpoint.app, headers={"Authorization": "Bearer token"})
+
+    def alarms():
+        families = text_string_to_metric_families(client.get("/metrics").text)
+        samples = [s for f in families for s in f.samples if s.name == "flwr_vfl_drift"]
+        return {(s.labels["party"], s.labels["kind"]): s.value for s in samples}
+
+    for start in range(0, 600, 100):
+        assert bool(alarms()) == (start >= 200)
+        rows = ROWS[start : start + 100].to_dict("records")
+        assert client.post("/v1/predict", json={"rows": rows}).status_code == 200
+    assert [key for key, value in alarms().items() if value] == [("bank", "scores")]
+    assert alarms()["label-holder", "column"] == 0
+    assert ["'bank'" in text for text in warned()] == [True]
