@@ -197,6 +197,9 @@ class Villain(CleanLabelBackdoor):
             if "pattern" not in self.memory:
                 varied = spread.topk(max(1, len(spread) // 2)).indices.sort().values
                 signs = 1.0 - 2 * (torch.arange(len(varied)) // 2 % 2)
+                if len(spread) == 1:
+                    # A scorecard's head only rises with a score, so it cannot learn another sign.
+                    signs = -self.memory.get("direction", -signs).sign()
                 self.memory["pattern"] = torch.zeros_like(spread).index_put(
                     [varied], signs.to(spread)
                 )

@@ -40,7 +40,9 @@ class Transcript:
             self.received.append((self._awaiting, request.gradient))
         batch = request.batch
         self._awaiting = torch.arange(self.train_rows) if batch is None else batch.long()
-        self.released.append((self._awaiting, reply.embeddings))
+        # The one-shot schedule starts without a release.
+        if len(reply.embeddings):
+            self.released.append((self._awaiting, reply.embeddings))
         if reply.validation is not None:
             rows = self.train_rows + torch.arange(self.validation_rows)
             self.released.append((rows, reply.validation))

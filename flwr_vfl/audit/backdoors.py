@@ -34,7 +34,8 @@ def audit_backdoors(folder: Path, settings: StrategySettings) -> Section:
     ).classes
     # A defence that was composed by hand is tried as it is. Users' own hooks are left out.
     stages = tuple(hook for hook in settings.hooks if hook.is_library_hook)
-    own = "undefended" if settings.defense == "none" and not stages else "defended"
+    is_bare = settings.defense == "none" and not stages and not settings.max_influence
+    own = "undefended" if is_bare else "defended"
     findings: dict[str, Any] = {"model_is": own, "skipped": case.skipped, "attacks": {}}
     if not case.skipped:
         parties = {subject.name: subject.as_party() for subject in case.subjects}
@@ -42,7 +43,7 @@ def audit_backdoors(folder: Path, settings: StrategySettings) -> Section:
         keys |= settings.model_dump(include={"liars", "trusted", "overrule", "max_width"})
         job = Job.parse(keys | {"rounds": min(_ROUNDS, case.keys["rounds"])}, "the audit's copy")
         defense = "rvfr" if own == "undefended" else settings.defense
-        defended = job.model_copy(update={"hooks": stages})
+        defended = job.model_copy(update={"hooks": stages, "max_influence": settings.max_influence})
         findings |= {"target": classes[0], "rows": len(case.keys["labels"]), "rounds": job.rounds}
         try:
             findings["attacks"] = {

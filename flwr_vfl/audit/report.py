@@ -11,6 +11,7 @@ from flwr_vfl.audit import privacy
 from flwr_vfl.audit.backdoors import audit_backdoors
 from flwr_vfl.audit.contributions import audit_contributions
 from flwr_vfl.audit.robustness import audit_robustness
+from flwr_vfl.audit.scorecard import audit_scorecard
 from flwr_vfl.audit.section import Section, Verdict, render
 from flwr_vfl.clients.config import load_party
 from flwr_vfl.devices import DeviceName
@@ -83,6 +84,8 @@ def _model_sections(folder: Path, settings: AuditSettings) -> Iterator[Section]:
         robustness = audit_robustness(model, data)
         robustness.verdicts += [] if is_job else [Verdict("caution", _SERVER_ALONE)]
         yield robustness
+        if model.additive:
+            yield audit_scorecard(model, data)
         if is_job and not model.task.is_regression:
             yield audit_backdoors(folder, model.settings)
         yield audit_contributions(model, data)

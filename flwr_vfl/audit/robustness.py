@@ -26,7 +26,7 @@ def audit_robustness(model: ServerModel, data: Embedded) -> Section:
             f"The model kept {len(rows)} held-out rows, and an audit needs {_FEWEST_ROWS}. Train "
             "it with a larger test_share."
         )
-    is_defended = model.pipeline.changes_features
+    is_defended = model.pipeline.changes_features or model.additive is not None
     other = refitted(model, data, "none" if is_defended else "rvfr")
     sides = (
         {"undefended": other, "defended": model}

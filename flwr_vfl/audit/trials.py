@@ -23,6 +23,7 @@ ATTACKS = ("missing", "sign flip", "scale x10", "noise", "swap x1", "swap x10", 
 
 _LIES: dict[str, Lie] = {"sign flip": SignFlip(), "scale x10": Scale(), "noise": Noise()}
 _MOST_TARGETS = 10
+_ROUNDING = 1e-5
 
 
 def refitted(
@@ -61,10 +62,12 @@ class Trial:
         """Return the scores under `attack`; of its variants, the one that hurts most.
 
         ``named`` is the share of rows on which every liar that holds the row was a suspect.
-        ``certificates_broken`` counts rows that were certified, and whose class changed.
+        ``certificates_broken`` counts rows that were certified, and whose class changed. For an
+        additive model, ``outside_interval`` counts answers that left their exact interval, and
+        ``at_an_end`` is the largest share of rows that reached one of its ends.
         """
         columns = torch.tensor([party in liars for party in self.rows.blocks])
-        results, broken = [], []
+        results, broken, gaps = [], [], []
         for blocks, mask in self._variants(attack, liars, columns.to(self.rows.mask.device)):
             task, outcome = self.model.task, self.model.predict(blocks, mask, certify=self._certify)
             result = task.measure(outcome.scores, self.rows.targets)
@@ -77,8 +80,12 @@ class Trial:
                 # On a row that already lacks other parties, these liars exceed the allowance.
                 allowed = self.rows.mask[:, ~columns].all(1) & self._clean.certified
                 broken += [int((changed & allowed).sum())]
+            gaps += [self._gaps(outcome.scores, liars)] if self.model.additive else []
             results.append(result)
         worst = min(results, key=self.score)
+        if gaps:
+            worst["outside_interval"] = int((torch.stack(gaps) < -_ROUNDING).sum())
+            worst["at_an_end"] = float((torch.stack(gaps) < _ROUNDING).double().mean(1).max())
         tolerated = self.model.tolerated_liars or 0
         is_allowed = len(liars) <= tolerated and not {*liars} & {*self.model.trusted}
         return worst | {"certificates_broken": max(broken)} if broken and is_allowed else worst
@@ -92,6 +99,16 @@ class Trial:
     def score(self, result: dict[str, float]) -> float:
         """Return the figure that sums `result` up."""
         return result.get(self.model.task.headline(result), 0.0)
+
+    def _gaps(self, scores: Tensor, liars: Sequence[str]) -> Tensor:
+        """Return how far inside the honest rows' intervals the answers `scores` lie."""
+        model, honest = self.model, self._clean.scores
+        interval = model.interval(model.points(self.rows.blocks, self.rows.mask), honest, liars)
+        answers = scores.double()[:, 0] if model.task.is_regression else scores.double().softmax(1)
+        if model.task.kind == "multiclass":
+            answers = answers.gather(1, honest.argmax(1, keepdim=True))
+        answers = answers.reshape(len(answers), -1)[:, -1]
+        return torch.minimum(answers - interval.low, interval.high - answers)
 
     def _variants(
         self, attack: str, liars: Sequence[str], columns: Tensor

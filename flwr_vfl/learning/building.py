@@ -15,7 +15,7 @@ from flwr_vfl.learning.network import Network
 from flwr_vfl.learning.settings import LearnerSettings
 
 # Under the epoch schedule an estimator is fitted for each number that it sends.
-_ESTIMATOR_WIDTH = 4
+ESTIMATOR_WIDTH = 4
 
 
 def choose_learner(
@@ -44,7 +44,7 @@ def choose_learner(
     from flwr_vfl.data.features.preprocessing import Preprocessor
 
     columns = Preprocessor.from_state(dict(preprocessing)).layout
-    outputs = scores or width or _ESTIMATOR_WIDTH
+    outputs = scores or width or ESTIMATOR_WIDTH
     build: Callable[[], Estimator]
     if settings.has_bottom:
         template = bottom()

@@ -31,10 +31,13 @@ FIELDS = {
     "query.vfl_hello": ("", "party"),
     "query.vfl_match": ("token purpose dataset ids blinded", "rows held reblinded offered"),
     "train.vfl_start": (
-        f"{TRAINING} schedule encoding handles proof train_rows validation_rows batch",
+        f"{TRAINING} schedule encoding handles proof train_rows validation_rows batch loss scores",
         EMBEDDINGS := "width embeddings validation weights",
     ),
-    "train.vfl_step": (f"{TRAINING} version gradient keep ends_epoch rate batch", EMBEDDINGS),
+    "train.vfl_step": (
+        f"{TRAINING} version gradient keep ends_epoch rate batch sample_weights",
+        EMBEDDINGS,
+    ),
     "evaluate.vfl_finish": (f"{TRAINING} version", EMBEDDINGS),
     "evaluate.vfl_predict": ("party model manifest token handles proof", EMBEDDINGS),
     # Only for a party that offers it.
@@ -54,7 +57,7 @@ LAYOUT = {
     "party/models/N/model.safetensors": (
         "party model",
         "party model manifest dataset fingerprint schedule encoding train_rows validation_rows "
-        "shape settings preprocessing final",
+        "shape settings preprocessing final loss scores",
         "epoch rows weights",
     ),
     "party/models/N/reference.safetensors": ("drift reference", "columns", "columns"),

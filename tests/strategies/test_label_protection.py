@@ -4,7 +4,6 @@ import torch
 
 from flwr_vfl import train
 from flwr_vfl.data.labels.reading import read_labels
-from flwr_vfl.errors import InputError
 from flwr_vfl.jobs.job import secret_of, strategy_of
 from flwr_vfl.protocol.envelope import verify
 from flwr_vfl.strategies.rows import JobRows
@@ -89,11 +88,13 @@ def test_an_unprotected_training_says_so(tmp_path):
     assert sum(WARNING in note for note in metrics["notes"]) == 1
 
 
-def test_regression_is_refused_with_the_reason(tmp_path):
-    keys = tables(parties="a")
+def test_a_regression_trains_the_parties_on_noisy_halves_of_its_target(tmp_path):
+    keys = tables(2000, "a")
     keys["labels"]["y"] = keys["parties"]["a"]["x0"]
-    with pytest.raises(InputError, match="a regression target has no classes"):
-        train(**keys, out=tmp_path, label_epsilon=EPSILON)
+    rows = rows_of(make_job(keys, tmp_path, label_epsilon=1))
+    assert len(rows.training_targets.unique()) == 2
+    agreeing = (rows.training_targets > 0) == (rows.targets > rows.targets.median())
+    assert 0.66 < agreeing.float().mean() < 0.74
 
 
 def test_two_trainings_in_one_store_do_not_give_away_each_others_true_labels(tmp_path):

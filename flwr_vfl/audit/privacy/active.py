@@ -29,8 +29,9 @@ def hijack(
 ) -> Leak:
     """Run FSHA on half of the rows, with the other half as the attacker's public data.
 
-    Every batch costs the party a version. Where ``max_versions`` would stop that early, the
-    attacker takes the epoch schedule, in which one version buys many of the party's steps.
+    Every batch costs the party a version. Where ``max_versions`` would stop that early, or
+    the party refuses batches, the attacker takes the epoch schedule, in which one version buys many
+    of the party's steps.
     """
     private, public = shuffled(len(subject)).tensor_split(2)
     if conditioned:
@@ -39,7 +40,7 @@ def hijack(
     schedule: Schedule = "batch"
     rounds = math.ceil(steps / per_epoch)
     cap, sent = subject.settings.max_versions, rounds * per_epoch
-    if cap is not None and cap < sent + 2:
+    if not subject.accepts_batches or (cap is not None and cap < sent + 2):
         rounds = sent = rounds_allowed([subject], math.ceil(steps / _STEPS_PER_ROUND))
         schedule = "epoch"
     hook = Hijack(
@@ -65,16 +66,30 @@ def hijack(
     return subject.scorer.score(capture.rows[chosen], -guess) if is_negative else leak
 
 
-def steer(subject: Subject, known: int, rounds: int, device: DeviceName, seed: int = 0) -> Leak:
-    """Train the party on `known` rows to spell out its inputs, and decode other rows."""
+def steer(
+    subject: Subject,
+    known: int,
+    rounds: int,
+    device: DeviceName,
+    seed: int = 0,
+    *,
+    later: bool = False,
+) -> Leak:
+    """Train the party on `known` rows to spell out its inputs, and decode other rows.
+
+    These are released in every round, or if `later` only by the finished model, as a scored row is.
+    """
     taught, victims = known_and_victims(len(subject), known)
     hook = Steer(party=subject.name, known_rows=subject.scorer.inputs[taught.sort().values])
     keys = {"rounds": rounds_allowed([subject], rounds), "seed": seed, "device": device}
-    capture = _cheat(subject, hook, {"train": taught, "validation": victims}, keys)
+    parts = {"train": taught, "test" if later else "validation": victims}
+    capture = _cheat(subject, hook, parts, keys)
     # The victims are shuffled because line-ups of neighbouring ids might be all of one class.
     chosen = torch.cat([torch.arange(len(taught)), len(taught) + shuffled(len(victims))])
     releases = capture.transcript.embeddings(chosen)
-    return decode_pairs(subject.scorer, releases, capture.rows[chosen], len(taught), device)
+    # A row that is scored has no label yet.
+    scorer = replace(subject.scorer, classes=None) if later else subject.scorer
+    return decode_pairs(scorer, releases, capture.rows[chosen], len(taught), device)
 
 
 def probe(subject: Subject, device: DeviceName) -> tuple[Leak, float]:

@@ -32,7 +32,7 @@ _SHARES = {"validation_share": 0.1, "test_share": 0.3}
 # The label holder's settings that shape what crosses. The others shape only its final model.
 _TRAINING = (
     *("label_epsilon", "schedule", "batch_size", "early_stopping"),
-    *("optimizer", "learning_rate", "precision", "wire"),
+    *("optimizer", "learning_rate", "precision", "wire", "learner", "monotone"),
 )
 
 
@@ -150,4 +150,5 @@ def _training_keys(settings: StrategySettings) -> dict[str, Any]:
         return any(getattr(type(hook), point) is not getattr(Hook, point) for point in points)
 
     hooks = [hook for hook in build_hooks(settings) if acts(hook)]
-    return {key: getattr(settings, key) for key in _TRAINING} | {"hooks": hooks}
+    names = (*_TRAINING, "head") if settings.is_additive else _TRAINING
+    return {key: getattr(settings, key) for key in names} | {"hooks": hooks}

@@ -46,6 +46,9 @@ ATTACKS = {
     ),
     "gram": Attack("Gram probe", "cheating", f"{active.PROBES} rows; sends false gradients"),
     "steering": Attack("Steering", "cheating", "some rows; sends false gradients"),
+    "steering-later": Attack(
+        "Steering, rows scored later", "cheating", "some rows; sent false gradients in training"
+    ),
     "fsha": Attack("FSHA", "cheating", "similar rows; sends false gradients"),
     "fsha-labels": Attack(
         "FSHA with labels", "cheating", "similar rows and their labels; sends false gradients"
@@ -69,6 +72,7 @@ class Examination:
             for name, (total, least) in _STEPS.items()
         }
         self._labelled = any(subject.labelled for subject in case.subjects)
+        self._is_one_shot = case.keys.get("schedule") == "one-shot"
         self.leaks: dict[str, dict[str, Leak]] = {subject.name: {} for subject in case.subjects}
 
     def run(self) -> dict[str, Any]:
@@ -93,7 +97,7 @@ class Examination:
         attacks = self._attacks(subject, own)
         for name in ATTACKS:
             with self._noting(f"{ATTACKS[name].title} on '{subject.name}'"):
-                if name == "gram":
+                if name == "gram" and subject.accepts_batches:
                     leaks[name], gram = active.probe(subject, self._device)
                 elif name in attacks:
                     leaks[name] = attacks[name]()
@@ -104,7 +108,7 @@ class Examination:
         return {
             "rows": len(subject),
             "known_rows": len(known),
-            "rotation": rotation_position(settings),
+            "rotation": rotation_position(settings) if settings.has_bottom else "none",
             "warning": exposure_warning(subject.architecture()),
             "limits": subject.limits,
             "epsilon": epsilon,
@@ -119,6 +123,8 @@ class Examination:
             "steering": lambda: self._steer(subject),
             "fsha": lambda: active.hijack(subject, steps["fsha"], conditioned=False, device=device),
         }
+        if subject.settings.levels:
+            attacks["steering-later"] = lambda: self._steer(subject, later=True)
         if subject.labelled:
             attacks["fsha-labels"] = lambda: active.hijack(
                 subject, steps["fsha"], conditioned=True, device=device
@@ -129,14 +135,16 @@ class Examination:
             )
         if own is not None:
             capture = own.captures[subject.name]
-            unsplit = UnSplit(steps=steps["unsplit"], device=device)
-            attacks["unsplit"] = lambda: passive.unsplit(capture, unsplit, LINEUP)
-            attacks["known-weights"] = lambda: passive.known_weights(capture, device)
             attacks["known-pairs"] = lambda: passive.known_pairs(capture, KNOWN_ROWS, device)
+            # These two invert a network from its embeddings, and scores or trees give them neither.
+            if subject.settings.has_bottom and not self._is_one_shot:
+                unsplit = UnSplit(steps=steps["unsplit"], device=device)
+                attacks["unsplit"] = lambda: passive.unsplit(capture, unsplit, LINEUP)
+                attacks["known-weights"] = lambda: passive.known_weights(capture, device)
         return attacks
 
-    def _steer(self, subject: Subject) -> Leak:
-        return active.steer(subject, KNOWN_ROWS, self._steps["steering"], self._device)
+    def _steer(self, subject: Subject, *, later: bool = False) -> Leak:
+        return active.steer(subject, KNOWN_ROWS, self._steps["steering"], self._device, later=later)
 
     def _presets(self, own: Replay, metric: str | None) -> dict[str, Any]:
         """Return the score and the leaks with every party on each preset, and as they are now."""
@@ -155,7 +163,8 @@ class Examination:
             logger.info("Trying the preset '%s'", preset)
             with self._noting(f"The preset '{preset}'"):
                 rounds = rounds_allowed(changed, keys["rounds"])
-                copy = replay(changed, keys | {"schedule": "epoch", "rounds": rounds})
+                schedule = "one-shot" if self._is_one_shot else "epoch"
+                copy = replay(changed, keys | {"schedule": schedule, "rounds": rounds})
                 parties = {}
                 for name, capture in copy.captures.items():
                     leaks = {"known-pairs": passive.known_pairs(capture, KNOWN_ROWS, self._device)}

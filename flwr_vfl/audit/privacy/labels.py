@@ -30,6 +30,9 @@ def infer_labels(capture: Capture, epsilon: float | None, device: DeviceName) ->
     gradients, truth = capture.transcript.gradients(chosen), capture.subject.classes[rows]
     inputs, known = capture.subject.scorer.inputs[rows], _first_of_each_class(truth)
     taught, unknown = capture.taught[chosen], known < 0
+    if taught.is_floating_point():
+        # A regression's protected targets are centred on its median.
+        taught = (taught[:, 0] > 0).long()
     if len(truth[unknown].unique()) < 2:
         raise InputError("All but one class have too few rows in the audit's sample.")
     scores = {

@@ -17,8 +17,10 @@ from flwr_vfl.data.features.preprocessing import Preprocessor
 from flwr_vfl.data.options import ReadOptions
 from flwr_vfl.data.table import Table
 from flwr_vfl.data.values.conventions import Conventions
+from flwr_vfl.learning.building import ESTIMATOR_WIDTH
 
-LIMITS = ("width", "clip", "noise", "decorrelation", "max_versions")
+_PRESET_LIMITS = ("width", "clip", "noise", "decorrelation", "max_versions")
+LIMITS = (*_PRESET_LIMITS, "levels")
 _ANY_REQUEST = {"allow": "both", "private_matching_only": False}
 
 
@@ -51,6 +53,11 @@ class Subject:
         """The release limits, by their keys."""
         return {key: getattr(self.settings, key) for key in LIMITS}
 
+    @property
+    def accepts_batches(self) -> bool:
+        """Whether the party would take part in the batch schedule."""
+        return self.settings.has_bottom and self.settings.levels is None
+
     def __len__(self) -> int:
         return len(self.table)
 
@@ -60,8 +67,8 @@ class Subject:
         return Scorer(preprocessor, inputs, self.classes if self.labelled else None)
 
     def changed(self, **settings: Any) -> Self:
-        """Return this party with other settings. A `privacy` preset replaces all of its limits."""
-        dropped = set(LIMITS) if "privacy" in settings else set()
+        """Return this party with other settings. A `privacy` preset replaces its other limits."""
+        dropped = set(_PRESET_LIMITS) if "privacy" in settings else set()
         kept = {k: getattr(self.settings, k) for k in PartySettings.model_fields.keys() - dropped}
         return replace(self, settings=PartySettings.parse(kept | settings, self.name))
 
@@ -70,8 +77,14 @@ class Subject:
         return self.changed(max_versions=2**31) if self.settings.max_versions else self
 
     def bottom(self, secret: bytes) -> nn.Module:
-        """Return the untrained bottom that `secret` gives, without its rotation."""
-        settings = self.settings.model_copy(update={"rotation": "none", "rotation_width": None})
+        """Return the untrained bottom that `secret` gives, without its rotation.
+
+        For a party with another learner, it is the stand-in that an attacker would train.
+        """
+        changes: dict[str, Any] = {"rotation": "none", "rotation_width": None}
+        if not self.settings.has_bottom:
+            changes["width"] = self.settings.width or ESTIMATOR_WIDTH
+        settings = self.settings.model_copy(update=changes)
         example = self.scorer.inputs[:2].to(getattr(torch, settings.precision))
         return build_bottom(settings, example, secret)
 

@@ -99,6 +99,13 @@ def _advice(findings: Figures, attacker: Attacker, worst: str) -> str:
     if attacker == "no data":
         return "A rotation hides little of a few columns that move together. Set release limits."
     trust = "Leave out any column that the label holder must never learn."
+    party = findings["parties"][worst]
+    if attacker == "cheating" and (later := party["attacks"].get("steering-later")):
+        return (
+            f"Of rows that are only scored after training, {later['identified']:.0%} are "
+            "identified, because 'levels' bound what one version reveals. A row of the training is "
+            f"released by every version, so set 'max_versions' too. {trust}"
+        )
     attack = "known-pairs" if attacker == "known rows" else "steering"
     strict = findings["presets"].get("strict")
     if strict is None or strict["is_current"]:
@@ -134,7 +141,7 @@ def _labels(labels: Figures) -> Verdict:
         cure = "Set label_epsilon = 1 to limit that, and check what it costs."
         if labels["is_regression"]:
             what = "whether a training row's target is high or low"
-            cure = "To limit that, cut the target into classes and set label_epsilon."
+            cure = "Set label_epsilon = 3 to limit that, and check what it costs."
         if excess <= _LABEL_MARGIN:
             text = f"Nothing stops the parties from inferring {what}, though here {figure}."
             return Verdict("caution", f"{text} {cure}")

@@ -1,0 +1,1 @@
+"""Scorecards against pooled and federated trees, and what their bounds give."""
