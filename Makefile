@@ -22,7 +22,8 @@ test-oldest-flower: .venv-oldest-flower/installed
 # Every dependency at the lowest version that pyproject.toml allows. It downloads about 3 GB.
 test-floors: .venv/installed
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-floors
-	$(BIN)/uv pip install --quiet --python .venv-floors --resolution lowest-direct -e ".[test]"
+	$(BIN)/uv pip install --quiet --python .venv-floors --resolution lowest-direct -e ".[test]" \
+		"fastapi>=0.115" "uvicorn>=0.30"
 	.venv-floors/bin/python -m pytest -m "not slow"
 
 gpu: .venv/installed

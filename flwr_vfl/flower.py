@@ -2,6 +2,7 @@
 
 import time
 from importlib.metadata import version
+from importlib.util import find_spec
 
 from flwr.app import Message, Metadata, RecordDict
 from flwr.serverapp import Grid
@@ -15,7 +16,15 @@ except ImportError:  # Before 1.32.
     from flwr.common import telemetry  # type: ignore[no-redef]
     from flwr.common.typing import Run  # type: ignore[attr-defined,no-redef]
 
-__all__ = ["Run", "create_message", "node_start_times", "require", "supports", "telemetry"]
+__all__ = [
+    "Run",
+    "create_message",
+    "node_start_times",
+    "require",
+    "require_web_framework",
+    "supports",
+    "telemetry",
+]
 
 INSTALLED = version("flwr")
 
@@ -43,6 +52,15 @@ def require(part: str, otherwise: str) -> None:
         raise VflError(
             f"Flower {needed} is needed for {part}, and {INSTALLED} is installed. Install that "
             f"version, or {otherwise}."
+        )
+
+
+def require_web_framework() -> None:
+    """Raise `VflError` unless the endpoint's libraries are here. Flower brings them from 1.33."""
+    if absent := [name for name in ("fastapi", "uvicorn") if find_spec(name) is None]:
+        raise VflError(
+            f"The endpoint needs {' and '.join(absent)}, which Flower {INSTALLED} does not bring. "
+            f"Install Flower 1.33 or newer, or run: pip install {' '.join(absent)}"
         )
 
 

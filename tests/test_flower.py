@@ -1,5 +1,6 @@
 """Parts that need a later Flower say so, and the rest does without it."""
 
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -55,6 +56,13 @@ def test_new_writes_a_deployment_on_any_flower(monkeypatch, capsys, tmp_path, in
     assert status_of("new", *job, "--out", tmp_path / "out") == 0
     assert (tmp_path / "out" / "app" / "client_app.py").exists()
     assert ("Flower 1.42 or newer is needed" in capsys.readouterr().out) == warned
+
+
+def test_the_endpoint_names_the_libraries_that_an_old_flower_lacks(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "fastapi", None)
+    monkeypatch.setenv("FLWR_VFL_TOKEN", "token")
+    assert status_of("endpoint", "absent", "--party", "absent.csv") == 2
+    assert "pip install fastapi" in " ".join(capsys.readouterr().err.split())
 
 
 def test_a_grid_that_lists_only_ids():

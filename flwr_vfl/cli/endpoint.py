@@ -41,6 +41,9 @@ def endpoint(
     keys = options.given(set_, parties=parties, **listening, **scoring)
     own = {key: keys.pop(key) for key in [*keys] if _is_the_endpoints(key)}
     settings = EndpointSettings.parse(own, "the command line")
+    from flwr_vfl.flower import require_web_framework
+
+    require_web_framework()
     from flwr_vfl.jobs.prediction import SimulatedPredictor
     from flwr_vfl.serving.server import run_endpoint
 

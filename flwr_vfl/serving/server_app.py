@@ -10,6 +10,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from flwr_vfl import storage
 from flwr_vfl.errors import InputError
+from flwr_vfl.flower import require_web_framework
 from flwr_vfl.jobs import label_holder
 from flwr_vfl.jobs.endpoint_settings import TOKEN_VARIABLE, EndpointSettings
 from flwr_vfl.jobs.label_holder import DEFAULT_FILE, FILE_VARIABLE, LabelHolderFile
@@ -59,6 +60,7 @@ def server_app() -> ServerApp:
 
 
 def _endpoint(grid: Grid, holder: LabelHolderFile, path: Path) -> None:
+    require_web_framework()
     from flwr_vfl.serving.server import run_endpoint
 
     settings = holder.endpoint or EndpointSettings()

@@ -35,7 +35,7 @@ FIELDS = {
         EMBEDDINGS := "width embeddings validation weights",
     ),
     "train.vfl_step": (
-        f"{TRAINING} version gradient keep ends_epoch rate batch sample_weights",
+        f"{TRAINING} version gradient keep ends_epoch rate sample_weights batch",
         EMBEDDINGS,
     ),
     "evaluate.vfl_finish": (f"{TRAINING} version", EMBEDDINGS),
