@@ -1,4 +1,4 @@
-"""Time and peak memory of ``flwr-vfl train`` with its defaults, on generated CSV files."""
+"""Time and peak memory of ``flwr-vfl train``, on generated CSV files."""
 
 import argparse
 import json
@@ -57,11 +57,12 @@ def _ids(rows: np.ndarray) -> list[str]:
     return [f"{row:08d}" for row in rows.tolist()]
 
 
-def measure(folder: Path, rows: int, parties: int) -> list[object]:
+def measure(folder: Path, rows: int, parties: int, scorecard: bool) -> list[object]:
     """Train in a process of its own, and return one row of the table."""
     command = [sys.executable, "-m", "flwr_vfl.cli", "train", "--target=y", "--seed=0"]
     command += [f"--party={file}" for file in write_federation(folder, rows, parties)]
     command += [f"--labels={folder / 'labels.csv'}", f"--out={folder / 'model'}"]
+    command += ["--scorecard"] * scorecard
     began = time.monotonic()
     with subprocess.Popen(command, stdout=sys.stderr) as process:
         _, status, usage = os.wait4(process.pid, 0)
@@ -88,11 +89,14 @@ def main() -> None:
     parser.add_argument(
         "sizes", nargs="*", default=["100000x4", "1000000x4", "10000x32"], metavar="ROWSxPARTIES"
     )
-    sizes = [map(int, size.split("x")) for size in parser.parse_args().sizes]
+    parser.add_argument("--scorecard", action="store_true", help="in place of the default model")
+    options = parser.parse_args()
+    sizes = [map(int, size.split("x")) for size in options.sizes]
     print("| rows | parties | AUC | exchanges | MB sent | seconds | CPU seconds | peak GB |")
     for rows, parties in sizes:
         with tempfile.TemporaryDirectory() as folder:
-            print("|", " | ".join(map(str, measure(Path(folder), rows, parties))), "|", flush=True)
+            cells = measure(Path(folder), rows, parties, options.scorecard)
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 if __name__ == "__main__":
