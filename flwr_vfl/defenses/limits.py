@@ -45,7 +45,9 @@ class PartyLimits(nn.Module):
     ) -> None:
         """Fit on the embeddings ``[rows, D]``, and leave the findings in `context`."""
         mask, train = context.mask, ~context.is_validation
-        self.envelope.fit(joined[train], mask[train])
+        assert context.targets is not None
+        values = context.targets[train] if context.task.is_regression else None
+        self.envelope.fit(joined[train], mask[train], values)
         blocks = zip(joined[train].split(self.widths, 1), mask[train].T, strict=True)
         scales = [feature_scale(block[held], context.task) for block, held in blocks]
         gains = recovery.scaler.spread / torch.cat(scales)

@@ -29,8 +29,12 @@ class Envelope(nn.Module):
         self.register_buffer("centre", torch.zeros(sum(widths)))
         self.register_buffer("whitening", torch.zeros(sum(widths), sum(widths)))
 
-    def fit(self, embeddings: Tensor, mask: Tensor) -> None:
-        """Fit to the rows ``[n, D]`` where `mask` ``[n, M]`` is true."""
+    def fit(self, embeddings: Tensor, mask: Tensor, values: Tensor | None = None) -> None:
+        """Fit to the rows ``[n, D]`` where `mask` ``[n, M]`` is true.
+
+        Given a regression's `values` ``[n, T]``, it also bounds the directions that predict them.
+        Otherwise one far row in any direction leaves a lie room in these, where it does most harm.
+        """
         centres, matrices = [], []
         for party, block in enumerate(embeddings.split(self.widths, dim=1)):
             rows = block[mask[:, party]].double()
@@ -41,6 +45,8 @@ class Envelope(nn.Module):
             # The second term gives a party with constant embeddings a radius relative to them.
             floor = _VARIANCE_FLOOR * variances.mean() + 1e-6 * centres[-1].square().mean() + 1e-18
             matrix = axes / (variances.clamp_min(0) + floor).sqrt()
+            if values is not None and len(rows):
+                matrix = _narrowed(matrix, rows, values[mask[:, party]].double())
             largest = (rows @ matrix).norm(dim=1).max().clamp_min(1) if len(rows) else torch.inf
             matrices.append(matrix / (largest * (_MARGIN + _MARGIN_FOR_FEW_ROWS / count)))
         self.centre.copy_(torch.cat(centres))
@@ -56,3 +62,14 @@ class Envelope(nn.Module):
             for party, block in enumerate(blocks)
         ]
         return block_norms(torch.cat(whitened, dim=1), self.widths)
+
+
+def _narrowed(whitening: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    """Add each linear prediction of `values` to the distance, with as wide a range as the rest."""
+    whitened = rows @ whitening
+    directions = whitened.T @ (values - values.mean(0))
+    directions /= (whitened @ directions).abs().amax(0).clamp_min(1e-30)
+    directions *= whitened.norm(dim=1).max()
+    identity = torch.eye(len(whitening)).to(whitening)
+    narrowed: Tensor = whitening @ torch.linalg.cholesky(identity + directions @ directions.T)
+    return narrowed

@@ -1,0 +1,28 @@
+import torch
+
+from flwr_vfl.recovery.envelope import Envelope
+
+
+def rows(count, seed):
+    """Embeddings whose first number is the target, and whose second has one far row."""
+    embeddings = torch.randn(count, 4, generator=torch.Generator().manual_seed(seed))
+    embeddings[0, 1] = 50
+    return embeddings
+
+
+def test_a_far_row_leaves_no_room_for_a_lie_about_a_regressions_target():
+    train, lie = rows(5000, 0), torch.tensor([[20.0, 0, 0, 0]])
+    mask = torch.ones(5000, 1, dtype=torch.bool)
+    plain, narrowed = Envelope([4]), Envelope([4])
+    plain.fit(train, mask)
+    narrowed.fit(train, mask, train[:, :1])
+    assert plain(lie) < 1 < narrowed(lie)
+    assert (narrowed(2 * rows(5000, 1)) < 1).all()
+
+
+def test_a_constant_target_changes_nothing():
+    train, mask = rows(500, 0), torch.ones(500, 1, dtype=torch.bool)
+    plain, narrowed = Envelope([4]), Envelope([4])
+    plain.fit(train, mask)
+    narrowed.fit(train, mask, torch.ones(500, 2))
+    torch.testing.assert_close(narrowed(train), plain(train))
