@@ -12,7 +12,16 @@ class InputError(VflError):
     """A file, setting or argument that cannot be used.
 
     The message may quote cells and column names, so a party logs it and never sends it.
+
+    Attributes
+    ----------
+    key : str
+        The setting that resolves it, if there is one.
     """
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
 
 
 class PartyError(VflError):

@@ -104,7 +104,7 @@ def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
         path.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except filelock.Timeout:
-        raise InputError(refusal) from None
+        raise InputError(str(refusal)) from None
     except OSError as error:
         raise InputError(
             f"Cannot write {path}: {error.strerror}. Choose another folder."

@@ -22,7 +22,7 @@ from flwr_vfl.protocol.refusals import Refusal, RefusedError
 
 
 class PartyNode:
-    """One party at work.
+    """One party's settings, data and store.
 
     Parameters
     ----------
@@ -74,4 +74,4 @@ class PartyNode:
     def _allow(self, purpose: str) -> None:
         if self.party.allow not in ("both", purpose):
             detail = f"A run asked to {purpose}, and 'allow' is '{self.party.allow}'."
-            raise RefusedError(Refusal.NOT_ALLOWED, detail)
+            raise RefusedError(Refusal.NOT_ALLOWED, detail, key="allow")

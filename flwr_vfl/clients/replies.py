@@ -19,7 +19,7 @@ _KINDS = {kind.message_type: kind for kind in REQUESTS}
 
 def reply_to(message: Message, node: PartyNode) -> Message:
     """Return the answer of `node`, or a refusal whose detail stays in the party's own log."""
-    kind, more = _KINDS[message.metadata.message_type], dict[str, str]()
+    kind = _KINDS[message.metadata.message_type]
     try:
         with explain_memory():
             request = _read(kind, message.content, node)
@@ -29,9 +29,9 @@ def reply_to(message: Message, node: PartyNode) -> Message:
                 storage.save_json(path, "model name", {"name": name})
             return Message(compact(content) if kind is Lookup else content, reply_to=message)
     except RefusedError as error:
-        refusal, detail = error.refusal, str(error)
+        refusal, detail, more = error.refusal, str(error), {"key": error.key}
     except InputError as error:
-        refusal, detail = Refusal.BAD_DATA, str(error)
+        refusal, detail, more = Refusal.BAD_DATA, str(error), {"key": error.key}
     except Exception as error:
         refusal, detail = Refusal.FAILED, traceback.format_exc()
         place = traceback.extract_tb(error.__traceback__)[-1]

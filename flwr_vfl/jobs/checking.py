@@ -81,7 +81,7 @@ def check_job(job: Job) -> Iterator[Finding]:
             table = read_party(job, name)
             yield _describe_party(name, table, job, labels)
         except InputError as error:
-            raise InputError(about_party(name, str(error))) from None
+            raise InputError(about_party(name, str(error), error.key)) from None
         held[name] = pd.Index(labels.ids).isin(table.ids)
     if notes := [note for note in check_matched(labels, held) if note not in own.notes]:
         yield Finding("The rows that match", [], notes)

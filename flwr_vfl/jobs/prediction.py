@@ -192,7 +192,7 @@ def _table_of(node: PartyNode, dataset: str) -> Table:
     try:
         return node.dataset(dataset).table
     except InputError as error:
-        raise InputError(about_party(node.name, str(error))) from None
+        raise InputError(about_party(node.name, str(error), error.key)) from None
 
 
 def _warn_of_near_misses(rows: Table, node: PartyNode, dataset: str) -> None:

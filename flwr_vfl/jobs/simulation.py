@@ -1,6 +1,5 @@
 """Simulated parties: their ClientApp, and their own logs as the source of detailed errors."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,6 @@ from flwr.clientapp import ClientApp
 
 from flwr_vfl.clients.app import add_handlers
 from flwr_vfl.clients.node import PartyNode
-from flwr_vfl.clients.settings import PartySettings
 from flwr_vfl.clients.store import Store
 from flwr_vfl.errors import InputError, PartyError
 from flwr_vfl.jobs.job import Job, secret_of
@@ -20,8 +18,6 @@ from flwr_vfl.runtimes.local import LocalGrid
 
 if TYPE_CHECKING:
     from flwr_vfl.data.table import Table
-
-_PARTY_KEY = re.compile(r"'({0})'|\b({0}) = ".format("|".join(PartySettings.model_fields)))
 
 
 def party_store(out: Path, name: str, secret: bytes | None = None) -> Store:
@@ -40,7 +36,7 @@ def read_party(job: Job, name: str) -> "Table":
     try:
         return party_node(job, name).dataset(job.dataset).table
     except RefusedError as error:
-        raise InputError(str(error)) from None
+        raise InputError(str(error), error.key) from None
 
 
 def simulated_party_app(job_of: Callable[[Context, int], Job]) -> ClientApp:
@@ -70,16 +66,17 @@ def local_grid(nodes: Sequence[PartyNode]) -> LocalGrid:
     return LocalGrid(app, len(nodes))
 
 
-def about_party(name: str, problem: str) -> str:
-    """Return a party's problem under its name, and where to write any key that it recommends."""
-    where = f" To set a key for this party alone, write parties.{name}.KEY."
-    return f"Party '{name}': {problem}{where if _PARTY_KEY.search(problem) else ''}"
+def about_party(name: str, problem: str, key: str) -> str:
+    """Return a party's problem under its name, and where to write the `key` that resolves it."""
+    where = f" For this party alone, the key is parties.{name}.{key}." if key else ""
+    return f"Party '{name}': {problem}{where}"
 
 
 def _with_detail(error: PartyError, entry: Mapping[str, str]) -> PartyError:
     """Return `error` with what the party's log `entry` says about it."""
     if error.code != Refusal.FAILED.name:
-        return PartyError(about_party(error.party, entry["detail"]), error.party, error.code)
+        message = about_party(error.party, entry["detail"], entry.get("key", ""))
+        return PartyError(message, error.party, error.code)
     # Most often it is the user's own module or hook, and a failed first run leaves no log behind.
     message = f"Party '{error.party}' failed with {entry['cause']}"
     failure = PartyError(message, error.party, error.code)

@@ -38,7 +38,9 @@ def choose_learner(
         Under the one-shot schedule, how many scores a row has.
     """
     if settings.monotone and not settings.has_trees:
-        raise InputError("'monotone' needs learner = 'trees'. Set that too, or leave it out.")
+        raise InputError(
+            "'monotone' needs learner = 'trees'. Set that too, or leave it out.", key="learner"
+        )
     if settings.has_bottom and scores is None:
         return bottom()
     from flwr_vfl.data.features.preprocessing import Preprocessor

@@ -40,7 +40,8 @@ class BoostedTrees(Estimator):
             if column.is_category and column.name in signs:
                 raise InputError(
                     f"'monotone' names '{column.name}', which is read as categories, and those "
-                    "have no order. Read it as a number under 'columns', or leave it out."
+                    "have no order. Read it as a number under 'columns', or leave it out.",
+                    key="monotone",
                 )
         self._signs = [signs.get(column.name, 0) for column in columns]
         self._boosters: list[lightgbm.Booster] = []
@@ -48,7 +49,9 @@ class BoostedTrees(Estimator):
     def fit(self, train: Problem, held_out: Problem) -> None:
         """Boost until the loss of `held_out` stops falling."""
         if any(self._signs) and train.loss == "softmax":
-            raise InputError("'monotone' needs two classes or a regression. Leave it out.")
+            raise InputError(
+                "'monotone' needs two classes or a regression. Leave it out.", key="monotone"
+            )
         outputs = range(train.targets.shape[1])
         groups = [slice(i, i + 1) for i in outputs] if train.loss == "squared" else [slice(None)]
         self._boosters = [self._boost(train, held_out, group) for group in groups]

@@ -67,8 +67,11 @@ _SENTENCES = {
 
 
 class RefusedError(Exception):
-    """Raised inside a party to refuse a request. The text goes to the party's own log alone."""
+    """Raised inside a party to refuse a request. The text goes to the party's own log alone.
 
-    def __init__(self, refusal: Refusal, detail: str = "") -> None:
+    `key` is the party's setting that would allow the request, if there is one.
+    """
+
+    def __init__(self, refusal: Refusal, detail: str = "", key: str = "") -> None:
         super().__init__(detail or refusal.sentence)
-        self.refusal = refusal
+        self.refusal, self.key = refusal, key

@@ -98,3 +98,13 @@ def test_a_partys_rows_to_score_may_be_too_few_to_train_on(cli):
     Path("party.toml").write_text('name = "bank"\nstore = "s"\ndata = { week = "one.csv" }')
     ran = cli("check party.toml")
     assert (ran.status, "1 rows" in ran.out) == (0, True)
+
+
+@pytest.mark.parametrize("command", ["check", "train"])
+def test_a_partys_error_says_where_its_key_goes_only_if_a_key_resolves_it(cli, command):
+    Path("bank.csv").write_text("customer,amount\n001,5\n002,6\n")
+    assert "the key is parties.bank.id." in cli(f"{command} job.toml").err
+    Path("bank.csv").write_text("id,amount\n'width',5\n'width',6\n")
+    error = cli(f"{command} job.toml").err
+    assert "duplicate id" in error
+    assert "parties.bank" not in error

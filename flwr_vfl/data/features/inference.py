@@ -112,7 +112,9 @@ def _values(
     present = values[~np.isnan(values)]
     if not len(present):
         if stray:
-            raise InputError(f"{table.name}: {stray}. Give it another kind in 'columns'.")
+            raise InputError(
+                f"{table.name}: {stray}. Give it another kind in 'columns'.", key="columns"
+            )
         return _left_out(name, "it is empty")
     if present.min() == present.max() and len(present) == len(values):
         return _left_out(name, "it is constant")

@@ -49,7 +49,8 @@ def read_delimited(path: Path, options: ReadOptions, name: str) -> Sheet:
     except UnicodeError:
         raise InputError(
             f"{name}: it is not valid {encoding} text. Save it as UTF-8, or correct the option "
-            "'encoding'."
+            "'encoding'.",
+            key="encoding",
         ) from None
     if is_guess:
         sheet.notes.append(f"The encoding is guessed to be {encoding}. If wrong, set 'encoding'.")
@@ -77,7 +78,8 @@ def _detect(path: Path, name: str) -> tuple[str, bool]:
 def _not_text(name: str) -> InputError:
     return InputError(
         f"{name}: it is not a text file, or is in another encoding. Save it as UTF-8, name its "
-        "encoding with the option 'encoding', or use Parquet, Excel (.xlsx) or .npz."
+        "encoding with the option 'encoding', or use Parquet, Excel (.xlsx) or .npz.",
+        key="encoding",
     )
 
 
@@ -109,7 +111,8 @@ class _Source:
         if len(line) == longest:
             raise InputError(
                 f"{self._limits.name}: a line has more than {longest:,} characters. If that is "
-                "intended, raise the limit 'max_cell_length' or 'max_columns'."
+                "intended, raise the limit 'max_cell_length' or 'max_columns'.",
+                key="max_cell_length",
             )
         return line
 

@@ -50,7 +50,8 @@ def _choose(book: Any, options: ReadOptions, name: str) -> Any:
         title = Names(titles, name).find(options.sheet)
         if title is None:
             raise InputError(
-                f"{name}: there is no sheet '{options.sheet}'. Choose from {listing(titles)}."
+                f"{name}: there is no sheet '{options.sheet}'. Choose from {listing(titles)}.",
+                key="sheet",
             )
         return book[title]
     visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
@@ -60,7 +61,8 @@ def _choose(book: Any, options: ReadOptions, name: str) -> Any:
     if len(candidates) > 1:
         raise InputError(
             f"{name}: the data could be in any of the sheets "
-            f"{listing([sheet.title for sheet in candidates])}. Name one with the option 'sheet'."
+            f"{listing([sheet.title for sheet in candidates])}. Name one with the option 'sheet'.",
+            key="sheet",
         )
     return (candidates or book.worksheets)[0]
 
@@ -92,7 +94,9 @@ def _read(rows: Iterator[list[str]], limits: Limits) -> Sheet:
     first = list(islice(rows, SEARCHED_ROWS))
     found = find_header(first, options)
     if found is None:
-        raise InputError(f"{name}: the sheet is empty. Fill it, or name another with 'sheet'.")
+        raise InputError(
+            f"{name}: the sheet is empty. Fill it, or name another with 'sheet'.", key="sheet"
+        )
     position = found[0]
     headers = first[position]
     body, lines, width = [], [], filled_width(headers)

@@ -30,7 +30,8 @@ def check_layout(
         fix = f'Set separator = "\\u{ord(found[0]):04x}", or save' if len(found) == 1 else "Save"
         raise InputError(
             f"{name}: each line is read as one cell, because its separator {quote(found)} is not "
-            f"{quote(separator)}. {fix} the file with commas."
+            f"{quote(separator)}. {fix} the file with commas.",
+            key="separator" if len(found) == 1 else "",
         )
     first = [header.strip() for header in headers[:50]]
     is_value = read_numbers(pa.array(first)).valid | ~np.isnan(read_dates(first, "dmy"))

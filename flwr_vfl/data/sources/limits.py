@@ -51,4 +51,6 @@ class Limits:
                 self.size(stream.tell())
 
     def _refusal(self, cause: str, key: str) -> InputError:
-        return InputError(f"{self.name}: {cause}. If that is intended, raise the limit '{key}'.")
+        return InputError(
+            f"{self.name}: {cause}. If that is intended, raise the limit '{key}'.", key=key
+        )

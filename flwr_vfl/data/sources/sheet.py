@@ -122,7 +122,8 @@ def _key_columns(sheet: Sheet, columns: dict[str, Column], options: ReadOptions)
             unnamed = ' For the unnamed first column, set id = "".' if "" in columns else ""
             raise InputError(
                 f"{sheet.name}: there is no id column '{wanted}'. {hint} "
-                f"Name the column that identifies a row with the option 'id' (--id).{unnamed}"
+                f"Name the column that identifies a row with the option 'id' (--id).{unnamed}",
+                key="id",
             )
         key.append(found)
     return key
@@ -184,4 +185,7 @@ def _duplicates(table: Table) -> InputError:
         fix = f"If {listing(unique)} identifies a row, name it with the option 'id' (--id)."
     else:
         fix = "Keep one row per id, or name all the columns that together identify a row."
-    return InputError(f"{table.name}: duplicate id {quote(first)} on {where}{more}. {fix}")
+    return InputError(
+        f"{table.name}: duplicate id {quote(first)} on {where}{more}. {fix}",
+        key="id" if unique else "",
+    )

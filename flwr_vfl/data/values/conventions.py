@@ -53,7 +53,8 @@ class Conventions:
             return "."
         raise InputError(
             f"{table.name}: {quote(cell)} in column '{name}' on {table.place(row)} could have "
-            'decimals or thousands. Set decimal = "." or decimal = "," to name the decimal mark.'
+            'decimals or thousands. Set decimal = "." or decimal = "," to name the decimal mark.',
+            key="decimal",
         )
 
     def date_order(self, name: str) -> DateOrder | None:
@@ -63,7 +64,8 @@ class Conventions:
         if order is not None and _could_start_with_year(words, order):
             raise InputError(
                 f"{self.table.name}: dates such as {quote(words[0])} in column '{name}' could "
-                f'start or end with the year. Set date_order = "ymd" or "{order}".'
+                f'start or end with the year. Set date_order = "ymd" or "{order}".',
+                key="date_order",
             )
         return order
 

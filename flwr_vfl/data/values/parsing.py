@@ -80,7 +80,8 @@ class Parser:
             f"{table.name}: {quote(table.columns[name][row].as_py())} in column '{name}' on "
             f"{table.place(row)} could be misread: the decimal mark should be '{mark}', but other "
             f"cells use '{shown}'. Write the numbers as in the training file, or set "
-            f'decimal = "{shown}".'
+            f'decimal = "{shown}".',
+            key="decimal",
         )
 
     def _dates(self, table: Table, name: str, rows: Rows, column: Column) -> Floats:
@@ -103,6 +104,7 @@ class Parser:
                 f"{table.name}: {quote(words[codes[position]])} in column '{name}' on "
                 f"{table.place(int(rows[position]))} could have the day or the month first. Write "
                 'dates as 2024-01-31, or set date_order = "dmy" or "mdy" to match the file. '
-                f'If these are not dates, set columns = {{ "{name}" = "category" }}.'
+                f'If these are not dates, set columns = {{ "{name}" = "category" }}.',
+                key="date_order",
             )
         return np.where(np.isnan(days), other, days)[codes]
