@@ -61,7 +61,7 @@ def test_the_manuals_flower_apps_train_together(tmp_path, monkeypatch, quick):
             exec(compile(source, API, "exec"), names)
     files = [tmp_path / f"{name}.toml" for name in write(tables(), tmp_path)["parties"]]
     for file in files:
-        file.write_text('name = "{0}"\ndata = "{0}.csv"\nstore = "{0}"'.format(file.stem))
+        file.write_text(f'name = "{file.stem}"\ndata = "{file.stem}.csv"\nstore = "{file.stem}"')
 
     def client(message, node):
         config = {"vfl-party": str(files[node.node_config["partition-id"]])}

@@ -28,7 +28,7 @@ _AUTOMATIC: dict[object, Literal["input", "cut"]] = {
 }
 _DECORRELATION_ROWS = 256
 _QUIET_START = 0.1
-_CLIPPED_STRIDE, _CONVOLUTION_STRIDE = 0.3, 2.0
+_CLIPPED_SPREAD, _CONVOLUTION_SPREAD = 0.3, 2.0
 
 
 def build_bottom(settings: PartySettings, example: Tensor, secret: bytes) -> nn.Module:
@@ -44,7 +44,9 @@ def build_bottom(settings: PartySettings, example: Tensor, secret: bytes) -> nn.
             key = derive_key(secret, "rotation")
             bottom = rotate(bottom, example, position, key, outputs=settings.rotation_width)
         elif settings.rotation_width:
-            raise InputError("'rotation_width' needs a rotation. Set 'rotation', or remove it.")
+            raise InputError(
+                "'rotation_width' needs a rotation. Set 'rotation', or remove it.", key="rotation"
+            )
     if settings.noise and isinstance(settings.bottom.use, str) and settings.bottom.use in BOTTOMS:
         # Random initial weights send a sketch of the whole row, which training does not erase and
         # many rounds average clear of the noise. Starting near zero sends only what is learnt.
@@ -71,11 +73,11 @@ def build_learner(
     optimizer = partial(_optimizer, settings, example=example)
     learner = BottomLearner(bottom, optimizer, key, _penalty(settings))
     if any(isinstance(layer, _ConvNd) for layer in bottom.modules()):
-        learner.stride = _CONVOLUTION_STRIDE
+        learner.min_spread = _CONVOLUTION_SPREAD
     if settings.clip:
         # Shorter steps from a quiet start would never rise above the noise.
-        within = _CLIPPED_STRIDE * settings.clip
-        learner.stride = within if settings.noise else min(within, learner.stride)
+        within = _CLIPPED_SPREAD * settings.clip
+        learner.min_spread = within if settings.noise else min(within, learner.min_spread)
     return learner
 
 

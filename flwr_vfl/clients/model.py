@@ -60,7 +60,7 @@ class Record:
 
 
 class PartyModel(LocalModel):
-    """A party's model with its release limits, its ledger and its log."""
+    """A party's model with its release limits, its count of releases and its log."""
 
     def __init__(self, record: Record, settings: PartySettings, store: Store) -> None:
         self.record, self.store = record, store
@@ -89,7 +89,8 @@ class PartyModel(LocalModel):
         if settings.width is not None and self.width > settings.width:
             raise InputError(
                 f"The bottom gives {self.width} numbers per row, and 'width' allows "
-                f"{settings.width}. Train one with a narrower last layer, or raise 'width'."
+                f"{settings.width}. Train one with a narrower last layer, or raise 'width'.",
+                key="width",
             )
 
     @property
@@ -140,7 +141,7 @@ class PartyModel(LocalModel):
         return embeddings
 
     def _quantise(self, embeddings: Tensor, phase: Phase, count: int) -> Tensor:
-        """Return each row's nearest level. Only training rows have a say in what the levels are."""
+        """Return each row's nearest level. The levels are chosen on training rows only."""
         # NaN would be one more value to tell rows apart by.
         embeddings = embeddings.nan_to_num(0.0, 0.0, 0.0)
         if phase == "train":

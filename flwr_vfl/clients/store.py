@@ -80,7 +80,7 @@ class Store:
     def count_version(self, version: str, limit: int) -> None:
         """Record that `version` is released, unless it would be one more than `limit`.
 
-        The count spans all models, since a new training would otherwise buy fresh noise.
+        The count spans all models, since a new training would otherwise draw fresh noise.
         """
         path = self.folder / "released.safetensors"
         with self._locked():

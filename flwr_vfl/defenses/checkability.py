@@ -1,4 +1,4 @@
-"""Decide on held-out rows which parties the purifier may drop on the other parties' word."""
+"""Decide on held-out rows which parties the purifier may drop on the other parties' evidence."""
 
 from dataclasses import dataclass
 
@@ -88,7 +88,7 @@ class _CostEstimator:
         fit_head(self._head, self._task, parts[0], parts[1], self._generator, checks=5)
 
     def losses(self, rows: _Rows, shown: Tensor | None = None) -> Tensor:
-        """Return each row's loss when only the `shown` parties ``[M]`` are heard."""
+        """Return each row's loss when only the `shown` parties ``[M]`` are visible."""
         features = self._features(rows, rows.mask if shown is None else shown)
         return self._task.losses(forward_frozen(self._head, features), rows.targets)
 

@@ -1,4 +1,4 @@
-"""What the purification holds each party to."""
+"""Each party's envelope, and whether the purification may drop it on others' evidence."""
 
 from collections.abc import Sequence
 

@@ -22,7 +22,7 @@ _HIDDEN_SHARE = 0.2
 
 @checked
 class Purification(Hook):
-    """Replace the blocks that the evidence speaks against, using an earlier `AutoencoderRecovery`.
+    """Replace anomalous blocks, using an earlier `AutoencoderRecovery`.
 
     Parameters
     ----------
@@ -136,7 +136,7 @@ class Purification(Hook):
                 return outside
         search, mask = self._search(recovery), mask & ~outside
         bounded, exact = recovery.standardise(joined, mask)
-        # Nothing can predict a row's only block, so only its size speaks against it.
+        # Nothing can predict a row's only block, so only its size can be tested.
         doubtful = (mask.sum(1, keepdim=True) > 1) | ~recovery.scaler.within_radius(joined)
         found = search.find(bounded, exact, mask) & doubtful
         if limits is not None:

@@ -45,23 +45,23 @@ class Pipeline:
         return any(type(hook).before_head is not Hook.before_head for hook in self.hooks)
 
     def teams(self, parties: Sequence[str]) -> list[list[str]]:
-        """Return the teams that the last hook with a view asks for, or one team of all."""
+        """Return the teams of the last hook that returns any, or one team of all."""
         answers = [teams for hook in self.hooks if (teams := hook.teams(parties)) is not None]
         teams = answers[-1] if answers else [list(parties)]
         if sorted(name for team in teams for name in team) != sorted(parties) or not all(teams):
             raise InputError(f"A hook's teams must name each of {list(parties)} exactly once.")
         return [[name for name in parties if name in team] for team in teams]
 
-    def arrive(self, embeddings: Blocks, context: HookContext) -> Blocks:
-        """Run `Hook.on_embeddings`, and blank the blocks that it masked."""
+    def on_embeddings(self, embeddings: Blocks, context: HookContext) -> Blocks:
+        """Run `Hook.on_embeddings`, and zero the blocks that it masked."""
         context.received = embeddings
         for hook in self.hooks:
             embeddings = _changed(hook.on_embeddings, embeddings, context)
         unchanged = context.mask is context.received_mask
         return embeddings if unchanged else masked(embeddings, context.mask)
 
-    def depart(self, gradients: Blocks, context: HookContext) -> Blocks:
-        """Run `Hook.on_gradients`. A masked block teaches its party nothing."""
+    def on_gradients(self, gradients: Blocks, context: HookContext) -> Blocks:
+        """Run `Hook.on_gradients`. A masked block's gradient is zero."""
         gradients = masked(gradients, context.mask)
         for hook in self.hooks:
             gradients = _changed(hook.on_gradients, gradients, context)

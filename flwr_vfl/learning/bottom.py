@@ -41,7 +41,7 @@ class BottomLearner(Learner):
         Called at the first step, because a process's first optimiser costs seconds of imports.
     penalty : callable, optional
         Maps a batch's inputs and embeddings to a term that is added to the local loss.
-    stride : float
+    min_spread : float
         The least that ``std(h)`` counts as in `follow`. Untrained embeddings hardly vary, and
         steps in proportion to them would take several more rounds.
     regularised : bool
@@ -52,7 +52,7 @@ class BottomLearner(Learner):
     build_optimizer: Callable[[nn.Module], torch.optim.Optimizer]
     key: bytes
     penalty: Callable[[Tensor, Tensor], Tensor] | None = None
-    stride: float = 0.25
+    min_spread: float = 0.25
     regularised: bool = False
 
     @cached_property
@@ -94,7 +94,7 @@ class BottomLearner(Learner):
             return
         if embeddings is None:
             embeddings = forward_frozen(self.module, inputs)
-        spread = embeddings.var(0, correction=0).mean().sqrt().clamp_min(self.stride)
+        spread = embeddings.var(0, correction=0).mean().sqrt().clamp_min(self.min_spread)
         plain = (gradient / size).to(embeddings.dtype)
         # The plain gradient is mostly about the few classes that are already told apart.
         moves = -spread * _bounded(

@@ -17,23 +17,23 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_MOST_SEATS = 6
+_MOST_GROUPS = 6
 ABSTAIN = -1
 
 
-def seat_sets(suspect: Sequence[bool], liars: int, size: int) -> Tensor:
+def group_sets(suspect: Sequence[bool], liars: int, size: int) -> Tensor:
     """Return ``[sets, M]``: the untrusted parties in each combination of `size` groups.
 
-    Untrusted parties are assigned round-robin to at most ``max(6, 2k + 1)`` groups, called *seats*.
+    Untrusted parties are assigned round-robin to at most ``max(6, 2k + 1)`` groups.
     k malicious parties occupy at most k groups, so the guarantee for sets of parties also holds for
     sets of groups, and the number of sets is bounded.
     """
     untrusted = [party for party, may_lie in enumerate(suspect) if may_lie]
-    seats = min(len(untrusted), max(_MOST_SEATS, 2 * liars + 1))
-    chosen = list(itertools.combinations(range(seats), min(size, seats)))
+    groups = min(len(untrusted), max(_MOST_GROUPS, 2 * liars + 1))
+    chosen = list(itertools.combinations(range(groups), min(size, groups)))
     sets = torch.zeros(len(chosen), len(suspect), dtype=torch.bool)
     for row, taken in enumerate(chosen):
-        sets[row, [p for place, p in enumerate(untrusted) if place % seats in taken]] = True
+        sets[row, [p for place, p in enumerate(untrusted) if place % groups in taken]] = True
     return sets
 
 
@@ -55,8 +55,8 @@ class Panels:
         self._suspect = torch.tensor(list(suspect))
         # Without an honest majority, no vote can identify the liars, so there are no panels.
         kept = slice(None if sum(suspect) > 2 * liars > 0 else 0)
-        self.members = ~seat_sets(suspect, liars, 2 * liars)[kept]
-        self.accused = seat_sets(suspect, liars, liars)[kept]
+        self.members = ~group_sets(suspect, liars, 2 * liars)[kept]
+        self.accused = group_sets(suspect, liars, liars)[kept]
         self.free = ~(self.accused[:, None] & self.members[None]).any(2)
 
     def __len__(self) -> int:

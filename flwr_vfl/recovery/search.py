@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from flwr_vfl.recovery.consensus import seat_sets
+from flwr_vfl.recovery.consensus import group_sets
 from flwr_vfl.recovery.subspace import MOST_PASSES, MaskedSubspace
 
 _MOST_SETS = 32
@@ -31,7 +31,7 @@ class BlockSearch:
     def __init__(self, subspace: MaskedSubspace, suspect: Sequence[bool], liars: int) -> None:
         self.subspace, self.liars = subspace, liars
         self.candidates = [party for party, may_lie in enumerate(suspect) if may_lie]
-        self.liar_sets = seat_sets(suspect, liars, liars)
+        self.liar_sets = group_sets(suspect, liars, liars)
 
     @torch.no_grad()
     def find(self, bounded: Tensor, exact: Tensor, mask: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ def ray_cluster(address: str | None) -> Iterator[None]:
         stack.callback(ray.shutdown)
         try:
             if address not in ("local", "auto"):
-                _knock(address)
+                _check_reachable(address)
             with environment(own), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Tip: In future versions of Ray")
                 ray.init(
@@ -95,7 +95,7 @@ def check_shared_disk(folder: Path) -> None:
         )
 
 
-def _knock(address: str) -> None:
+def _check_reachable(address: str) -> None:
     """Fail at once where nothing listens. Ray would keep trying for minutes."""
     host, _, port = address.rpartition(":")
     if not host or "/" in host or not port.isdecimal():

@@ -85,7 +85,9 @@ def fit_final(model: ServerModel, data: Embedded, key: bytes, *, refit: bool) ->
         generator=derive_generator(key, "hooks"),
     )
     pipeline = model.pipeline
-    features = join(pipeline.before_head(pipeline.arrive(known.blocks, context), context)).detach()
+    features = join(
+        pipeline.before_head(pipeline.on_embeddings(known.blocks, context), context)
+    ).detach()
     if refit:
         examples = Examples(features, known.targets, context.mask, known.weights)
         train = examples.take(context.available.any(1) & ~context.is_validation)

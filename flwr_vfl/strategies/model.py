@@ -170,7 +170,7 @@ class ServerModel:
         """Return an additive model's points, ``[rows, parties, scores]``."""
         assert self.additive is not None
         context = self.context("predict", mask)
-        features = self.pipeline.before_head(self.pipeline.arrive(blocks, context), context)
+        features = self.pipeline.before_head(self.pipeline.on_embeddings(blocks, context), context)
         return self.additive.points(join(features), context.mask)
 
     def interval(self, points: Tensor, scores: Tensor, liars: Sequence[str] = ()) -> Interval:
@@ -188,7 +188,7 @@ class ServerModel:
 
     def scores(self, blocks: Blocks, context: HookContext) -> Tensor:
         """Run the hooks and the head. Gradients flow, so that an audit can attack through it."""
-        features = self.pipeline.before_head(self.pipeline.arrive(blocks, context), context)
+        features = self.pipeline.before_head(self.pipeline.on_embeddings(blocks, context), context)
         nobody = ~context.available.any(1, keepdim=True)
         scores = self.head(*head_inputs(self.head, join(features), context.mask))
         if "top" in self.tensors:

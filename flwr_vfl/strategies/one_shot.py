@@ -57,7 +57,7 @@ class OneShotTeam(Team):
         else:
             counts = self.overlap.holders(self.parties, self.train).sum(0).tolist()
             sent = {p: torch.zeros(n, widths[p]) for p, n in zip(widths, counts, strict=True)}
-        blocks, context, examples = self._arrive(sent, self.train, "train")
+        blocks, context, examples = self._examples(sent, self.train, "train")
         head = AdditiveHead(widths, self.task, takes_scores=True).to(examples.features)
         head.fit(examples, examples, derive_generator(self.key, "head", progress.version))
         if is_fitted:

@@ -40,7 +40,7 @@ class EpochTeam(Team):
         if self._gradients:
             progress.version = progress.epoch = progress.version + 1
         sent = {party: reply.embeddings for party, reply in replies.items()}
-        blocks, context, examples = self._arrive(sent, self.train, "train")
+        blocks, context, examples = self._examples(sent, self.train, "train")
         rows = len(self.train)
         generator = derive_generator(self.key, "head", progress.version)
         batches = draw_batches(rows, batch_size_for(rows), generator, at_least=_MIN_HEAD_STEPS)
@@ -102,7 +102,7 @@ class BatchTeam(Team):
             return
         sent = {party: reply.embeddings for party, reply in replies.items()}
         rows = self.train[self.order.batch(progress.version)]
-        blocks, context, examples = self._arrive(sent, rows, "train")
+        blocks, context, examples = self._examples(sent, rows, "train")
         features = examples.features.detach().requires_grad_()
         self.optimizer.zero_grad()
         with seeded(derive_seed(self.key, "head", progress.version), features.device):

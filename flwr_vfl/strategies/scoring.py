@@ -24,7 +24,7 @@ from flwr_vfl.transport.rows import PartyRows
 
 
 class Scorer:
-    """A model with the label holder's own bottom. Calls take turns, as hooks need not be safe."""
+    """A model with the label holder's own bottom. It locks: hooks need not be thread-safe."""
 
     def __init__(self, model: ServerModel) -> None:
         self._model, self._like, self._lock = model, tensor_like(model.settings), threading.Lock()

@@ -127,7 +127,7 @@ class Team(ABC):
         self._best_head = storage.unnest("best", tensors)
         self._gradients = storage.unnest("gradients", tensors)
 
-    def _arrive(
+    def _examples(
         self, sent: Mapping[str, Tensor | None], rows: Tensor, phase: Phase
     ) -> tuple[Blocks, HookContext, Examples]:
         """Validate what was `sent` for `rows`, and run the hooks on it."""
@@ -149,12 +149,12 @@ class Team(ABC):
             trusted=self.plan.trusted,
             generator=derive_generator(self.key, phase, self.progress.version),
         )
-        blocks = self.plan.pipeline.arrive(blocks, context)
+        blocks = self.plan.pipeline.on_embeddings(blocks, context)
         return blocks, context, Examples(join(blocks), targets, context.mask, weights)
 
     def _send(self, gradient: Tensor, blocks: Blocks, context: HookContext) -> None:
         """Keep each party's share of `gradient`: its columns, and the rows that it holds."""
-        gradients = self.plan.pipeline.depart(split_like(gradient, blocks), context)
+        gradients = self.plan.pipeline.on_gradients(split_like(gradient, blocks), context)
         held = self.overlap.held
         self._gradients = {p: gradients[p].cpu()[held[p][context.rows]] for p in self.parties}
 
@@ -163,7 +163,7 @@ class Team(ABC):
         progress, patience = self.progress, self.plan.settings.early_stopping
         if len(self.validation):
             sent = {party: reply.validation for party, reply in replies.items()}
-            examples = self._arrive(sent, self.validation, "validation")[2]
+            examples = self._examples(sent, self.validation, "validation")[2]
             progress.risk = measure_risk(head, self.task, examples)
         progress.epochs_since_best += 1
         judged = patience and len(self.validation) and self._best_head

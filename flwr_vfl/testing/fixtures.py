@@ -63,7 +63,7 @@ def fit_hooks(
     """
     context = make_context(embeddings, "fit", targets, **fields)
     pipeline, rows, task = Pipeline(hooks), context.is_validation, context.task
-    pipeline.before_head(pipeline.arrive(masked(embeddings, context.mask), context), context)
+    pipeline.before_head(pipeline.on_embeddings(masked(embeddings, context.mask), context), context)
     held_out, targets = {party: block[rows] for party, block in embeddings.items()}, targets[rows]
     scores = targets if task.is_regression else 4 * torch.eye(task.outputs)[targets.cpu()]
     shared = {name: getattr(context, name) for name in ("task", "trusted", "notes", "findings")}
@@ -84,7 +84,7 @@ def run_hooks(
         fields["task"] = Task(kind, scores.shape[1])
     context, pipeline = make_context(embeddings, **fields), Pipeline(hooks)
     with torch.no_grad():
-        arrived = pipeline.arrive(masked(embeddings, context.mask), context)
+        arrived = pipeline.on_embeddings(masked(embeddings, context.mask), context)
         features = pipeline.before_head(arrived, context)
         return features, None if scores is None else pipeline.after_head(scores, context), context
 

@@ -36,7 +36,7 @@ class NodeDirectory:
         The node of each greeting that is on its way, by the message's id.
     features : dict
         What each node offered in its greeting.
-    rivals : dict
+    duplicates : dict
         For a party, a second node that claimed its name. A SuperLink lists a killed node for
         another minute, so that is a restart unless the first node answers again.
     """
@@ -54,33 +54,33 @@ class NodeDirectory:
         self.nodes: dict[str, int] = {}
         self.names: dict[int, str] = {}
         self.unanswered: dict[str, int] = {}
-        self.rivals: dict[str, int] = {}
+        self.duplicates: dict[str, int] = {}
         self.features: dict[int, set[str]] = {}
         self._asked_at: dict[int, float] = {}
         self._started_at: dict[int, str] = {}
 
     def forget(self, party: str, node: int) -> None:
-        """Stop believing that the party is on `node`. A rival for its name takes over."""
+        """Drop `node` as the party's node. A second node that claimed its name takes over."""
         if self.nodes.get(party) != node:
             return
         del self.nodes[party]
         self.unanswered = {id_: asked for id_, asked in self.unanswered.items() if asked != node}
         self._asked_at.pop(node, None)
-        if party in self.rivals:
-            self._seat(party, self.rivals.pop(party))
+        if party in self.duplicates:
+            self._assign(party, self.duplicates.pop(party))
 
     def recall(self, party: str, node: int) -> None:
-        """Believe again that the party is on `node`, after a late reply from there."""
+        """Take `node` as the party's node again, after a late reply from there."""
         self.nodes.setdefault(party, node)
 
-    def call(self) -> None:
+    def greet_unknown(self) -> None:
         """Greet every node that is not known to be a party, and has no greeting on its way."""
         now = time.monotonic()
         self._abandon({n for n, at in self._asked_at.items() if now - at >= self._timeout})
-        busy = {*self.nodes.values(), *self.rivals.values(), *self.unanswered.values()}
+        busy = {*self.nodes.values(), *self.duplicates.values(), *self.unanswered.values()}
         for node, started in self._online().items():
-            rested = node not in self._asked_at or now - self._asked_at[node] >= self._interval
-            if node not in busy and rested:
+            is_due = node not in self._asked_at or now - self._asked_at[node] >= self._interval
+            if node not in busy and is_due:
                 self._started_at[node] = started
                 self._greet(node)
 
@@ -95,7 +95,7 @@ class NodeDirectory:
         self._abandon(nodes)
         return nodes
 
-    def hear(self, reply: Message) -> None:
+    def read_greeting(self, reply: Message) -> None:
         """Take in the reply to a greeting."""
         node = self.unanswered.pop(reply.metadata.reply_to_message_id)
         party = None if reply.has_error() else self._claim(reply, node)
@@ -105,16 +105,16 @@ class NodeDirectory:
             return
         self.features[node] = features_of(reply.content)
         if party not in self.nodes:
-            self._seat(party, node)
-        elif self.nodes[party] == node and party in self.rivals:
+            self._assign(party, node)
+        elif self.nodes[party] == node and party in self.duplicates:
             raise PartyError(
-                f"Two nodes claim to be the party '{party}': {node} and {self.rivals[party]}. Stop "
-                "one, or pin the name to its node with 'pins'.",
+                f"Two nodes claim to be the party '{party}': {node} and {self.duplicates[party]}. "
+                "Stop one, or pin the name to its node with 'pins'.",
                 party,
                 "duplicate",
             )
-        elif self.nodes[party] != node and party not in self.rivals:
-            self.rivals[party] = node
+        elif self.nodes[party] != node and party not in self.duplicates:
+            self.duplicates[party] = node
             self._greet(self.nodes[party])
 
     def _online(self) -> dict[int, str]:
@@ -131,7 +131,7 @@ class NodeDirectory:
         for node in silent:
             self._silent(node)
 
-    def _seat(self, party: str, node: int) -> None:
+    def _assign(self, party: str, node: int) -> None:
         self.nodes[party], self.names[node] = node, party
 
     def _greet(self, node: int) -> None:
@@ -143,7 +143,7 @@ class NodeDirectory:
             self._silent(node)
 
     def _silent(self, node: int) -> None:
-        if (party := self.names.get(node)) in self.rivals:
+        if (party := self.names.get(node)) in self.duplicates:
             self.forget(party, node)
 
     def _claim(self, reply: Message, node: int) -> str | None:

@@ -24,11 +24,11 @@ from flwr_vfl.transport.tasks import Outcome, Task
 # It yields each request to send, is sent the reply, and returns the rows of the ids.
 Conversation = Generator[Request, Message, PartyRows]
 
-_TURN_SECONDS = 0.01
+_WAIT_SECONDS = 0.01
 # A SuperNode that finds no message waiting sleeps for three seconds. That is most of an exchange
 # with `flwr-vfl serve`, so its next message is sent while it is still at work on one. If its
 # last exchange took much longer than that sleep, the SuperLink is busy and more would slow it down.
-_TURNS_WITH_SERVE, _QUICK_SECONDS = 2, 4.0
+_BATCHES_WITH_SERVE, _QUICK_SECONDS = 2, 4.0
 
 
 @dataclass
@@ -38,7 +38,7 @@ class _Question:
 
 
 @dataclass(eq=False)
-class _Turn:
+class _Batch:
     """The questions that one conversation answers. It has none while its party is searched for."""
 
     party: str
@@ -63,7 +63,7 @@ class Dispatcher:
     ) -> None:
         self._federation, self._converse = federation, converse
         self._queued: dict[str, list[_Question]] = {}
-        self._turns: list[_Turn] = []
+        self._batches: list[_Batch] = []
         self._slow: set[str] = set()
         self._has_thread = False
         # The first guards `_queued` and `_has_thread`. The second guards the rest.
@@ -109,7 +109,7 @@ class Dispatcher:
                 finally:
                     self._stepping.release()
             else:
-                wait(answers, _TURN_SECONDS, FIRST_COMPLETED)
+                wait(answers, _WAIT_SECONDS, FIRST_COMPLETED)
         return done
 
     def _work(self) -> None:
@@ -118,79 +118,81 @@ class Dispatcher:
             with self._stepping, contextlib.suppress(BaseException):
                 self._step()
             with self._queueing:
-                if not self._turns and not self._queued:
+                if not self._batches and not self._queued:
                     self._has_thread = False
                     return
 
     def _step(self) -> None:
         try:
             for party in self._ready():
-                self._turns.append(turn := _Turn(party, []))
-                self._begin(turn)
-            turns = {turn.task: turn for turn in self._turns if turn.task is not None}
-            for task, outcome in self._federation.step(turns, lambda: bool(self._ready())).items():
-                self._continue(turns[task], outcome)
+                self._batches.append(batch := _Batch(party, []))
+                self._begin(batch)
+            batches = {batch.task: batch for batch in self._batches if batch.task is not None}
+            for task, outcome in self._federation.step(
+                batches, lambda: bool(self._ready())
+            ).items():
+                self._continue(batches[task], outcome)
         except BaseException as error:
             # The grid failed, or the user interrupted: nothing under way can be relied on.
-            for turn in list(self._turns):
-                self._finish(turn, error)
+            for batch in list(self._batches):
+                self._finish(batch, error)
             raise
 
     def _ready(self) -> list[str]:
-        """Return the parties that have questions waiting, and room for another turn."""
+        """Return the parties that have questions waiting, and room for another batch."""
 
         def has_room(party: str) -> bool:
-            turns = [turn for turn in self._turns if turn.party == party]
+            batches = [batch for batch in self._batches if batch.party == party]
             is_served = {POLLING, LOOKUPS} <= (self._federation.features(party) or set())
-            is_found = all(turn.conversation for turn in turns)
+            is_found = all(batch.conversation for batch in batches)
             goes_ahead = is_served and is_found and party not in self._slow
-            return len(turns) < (_TURNS_WITH_SERVE if goes_ahead else 1)
+            return len(batches) < (_BATCHES_WITH_SERVE if goes_ahead else 1)
 
         with self._queueing:
             return list(filter(has_room, self._queued))
 
-    def _begin(self, turn: _Turn) -> None:
+    def _begin(self, batch: _Batch) -> None:
         with self._queueing:
-            turn.questions = _open([*turn.questions, *self._queued.pop(turn.party, [])])
-        if (features := self._federation.features(turn.party)) is None:
-            turn.task = self._federation.search(turn.party)
-        elif not turn.questions:
-            self._turns.remove(turn)
+            batch.questions = _open([*batch.questions, *self._queued.pop(batch.party, [])])
+        if (features := self._federation.features(batch.party)) is None:
+            batch.task = self._federation.search(batch.party)
+        elif not batch.questions:
+            self._batches.remove(batch)
         else:
-            ids, *more = (question.ids for question in turn.questions)
+            ids, *more = (question.ids for question in batch.questions)
             if more:
-                ends = np.cumsum([len(question.ids) for question in turn.questions])[:-1]
+                ends = np.cumsum([len(question.ids) for question in batch.questions])[:-1]
                 ids, positions = np.unique(np.concatenate([ids, *more]), return_inverse=True)
-                turn.positions = np.split(positions, ends)
-            turn.conversation = self._converse(turn.party, features, ids)
-            self._continue(turn, None)
+                batch.positions = np.split(positions, ends)
+            batch.conversation = self._converse(batch.party, features, ids)
+            self._continue(batch, None)
 
-    def _continue(self, turn: _Turn, outcome: Outcome) -> None:
-        """Give a turn its reply or failure, or with None let it start."""
-        if (conversation := turn.conversation) is None:
-            return self._begin(turn) if outcome is None else self._finish(turn, outcome)
+    def _continue(self, batch: _Batch, outcome: Outcome) -> None:
+        """Give a batch its reply or failure, or with None let it start."""
+        if (conversation := batch.conversation) is None:
+            return self._begin(batch) if outcome is None else self._finish(batch, outcome)
         try:
             if isinstance(outcome, PartyError):
                 request = conversation.throw(outcome)
             else:
                 request = next(conversation) if outcome is None else conversation.send(outcome)
-            turn.task = self._federation.delivery(turn.party, request)
+            batch.task = self._federation.delivery(batch.party, request)
         except StopIteration as end:
-            self._finish(turn, end.value)
+            self._finish(batch, end.value)
         except PartyError as error:
-            self._finish(turn, error)
+            self._finish(batch, error)
         return None
 
-    def _finish(self, turn: _Turn, outcome: object) -> None:
-        self._turns.remove(turn)
-        self._slow.discard(turn.party)
-        if time.monotonic() - turn.began > _QUICK_SECONDS:
-            self._slow.add(turn.party)
-        for number, question in enumerate(turn.questions):
+    def _finish(self, batch: _Batch, outcome: object) -> None:
+        self._batches.remove(batch)
+        self._slow.discard(batch.party)
+        if time.monotonic() - batch.began > _QUICK_SECONDS:
+            self._slow.add(batch.party)
+        for number, question in enumerate(batch.questions):
             # Its caller may have left at its deadline.
             with contextlib.suppress(InvalidStateError):
                 if isinstance(outcome, PartyRows):
-                    rows = outcome.take(turn.positions[number]) if turn.positions else outcome
+                    rows = outcome.take(batch.positions[number]) if batch.positions else outcome
                     question.answer.set_result(rows)
                 elif isinstance(outcome, BaseException):
                     question.answer.set_exception(outcome)

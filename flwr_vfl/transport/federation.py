@@ -61,7 +61,7 @@ class AbsentError(PartyError):
 
 
 class Federation:
-    """The label holder's line to its parties.
+    """The label holder's connection to its parties.
 
     Parameters
     ----------
@@ -96,22 +96,24 @@ class Federation:
 
     def gather(self) -> None:
         """Wait until every party has a node."""
-        roster, began, told = self._directory, time.monotonic(), False
+        directory, began, told = self._directory, time.monotonic(), False
         self.exchanges += 1
-        while missing := [party for party in self.present if party not in roster.nodes]:
+        while missing := [party for party in self.present if party not in directory.nodes]:
             if not told and (told := time.monotonic() - began > _USUAL_GREETING_SECONDS):
                 logger.info("Waiting up to %g s for: %s", self._patience, ", ".join(missing))
-            roster.call()
+            directory.greet_unknown()
             self._poll([], began)
             if time.monotonic() - began > self._patience and not self._greeting_due(began):
-                for party in (party for party in missing if party not in roster.nodes):
+                for party in (party for party in missing if party not in directory.nodes):
                     self._give_up(party, _UNCLAIMED.format(self._patience))
         # A second node with one of the names may be a little slower than the first.
         found = time.monotonic()
-        while roster.unanswered and time.monotonic() - found < min(_GRACE_SECONDS, self._timeout):
+        while directory.unanswered and time.monotonic() - found < min(
+            _GRACE_SECONDS, self._timeout
+        ):
             self._poll([], found)
-        while roster.rivals:
-            roster.call()
+        while directory.duplicates:
+            directory.greet_unknown()
             self._poll([], found)
 
     def address(self, requests: Mapping[str, Request], encoding: Encoding) -> list[Message]:
@@ -202,7 +204,7 @@ class Federation:
 
     def _is_found(self, search: Search) -> bool:
         party, directory, now = search.party, self._directory, time.monotonic()
-        if party in directory.nodes and party not in directory.rivals:
+        if party in directory.nodes and party not in directory.duplicates:
             # As in `gather`, a second node with this name gets some time to say so.
             search.found = min(search.found, now)
             grace = min(_GRACE_SECONDS, self._timeout)
@@ -210,7 +212,7 @@ class Federation:
         is_late = now - search.began > self._patience and not self._greeting_due(search.began)
         if is_late and search.has_called and party not in directory.nodes:
             raise AbsentError(party, _UNCLAIMED.format(self._patience))
-        directory.call()
+        directory.greet_unknown()
         search.has_called = True
         return False
 
@@ -229,7 +231,7 @@ class Federation:
             waited = f"no usable answer came in the next {self._patience:g} s"
             self._give_up(party, f"it {delivery.failure}, and {waited}.")
         elif party not in self._directory.nodes:
-            self._directory.call()
+            self._directory.greet_unknown()
         else:
             self._push(delivery)
 
@@ -282,7 +284,7 @@ class Federation:
             self._superseded.pop(id_, None)
             if id_ in self._directory.unanswered:
                 try:
-                    self._directory.hear(reply)
+                    self._directory.read_greeting(reply)
                 except PartyError as error:
                     if errors is None:
                         raise

@@ -52,8 +52,8 @@ def test_blocks_stay_in_the_order_of_the_head():
 
 def test_a_masked_block_is_blank_and_teaches_nothing():
     pipeline, rows = Pipeline([Distrust()]), context()
-    assert pipeline.arrive(blocks(), rows)["b"].tolist() == [[0] * 3, [2] * 3]
-    assert pipeline.depart(blocks(), rows)["b"].tolist() == [[0] * 3, [2] * 3]
+    assert pipeline.on_embeddings(blocks(), rows)["b"].tolist() == [[0] * 3, [2] * 3]
+    assert pipeline.on_gradients(blocks(), rows)["b"].tolist() == [[0] * 3, [2] * 3]
     assert rows.received["b"].eq(2).all()
     assert rows.received_mask.all()
 
@@ -81,4 +81,4 @@ def test_a_hook_that_returns_something_else_is_named(result):
             return result
 
     with pytest.raises(VflError, match=r"Careless\.on_embeddings must return"):
-        Pipeline([Careless()]).arrive(blocks(), context())
+        Pipeline([Careless()]).on_embeddings(blocks(), context())

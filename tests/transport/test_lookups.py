@@ -305,7 +305,7 @@ def test_calls_that_wait_share_the_next_exchange(threaded, deadline, sizes, monk
         frames = []
         for number, row in enumerate(rows):
             frames.append(threads.submit(predictor.predict, ROWS.iloc[[row]]))
-            while 2 * min(number, ahead) + 2 > len(dispatcher._turns) or (
+            while 2 * min(number, ahead) + 2 > len(dispatcher._batches) or (
                 len(dispatcher._queued.get("b", ())) < number - ahead
             ):
                 time.sleep(0.001)
