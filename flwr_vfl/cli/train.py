@@ -1,5 +1,6 @@
 """``flwr-vfl train``."""
 
+from collections.abc import Container
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -111,19 +112,39 @@ def print_summary(metrics: dict[str, Any]) -> None:
                 for p in patterns[:_PATTERNS_SHOWN]
             ],
         )
-    scores = [f"{METRIC_NAMES[name]} {value:.3f}" for name, value in metrics["test"].items()]
-    if "certified" in metrics:
-        scores.append(f"certified accuracy {metrics['certified']['accuracy']:.3f}")
-    print(f"Test ({tested:,} rows): {', '.join(scores) or 'no scores'}")
-    if plain := metrics.get("test_uncorrected"):
-        listed = ", ".join(f"{METRIC_NAMES[name]} {value:.3f}" for name, value in plain.items())
-        print(f"Without the defence's corrections: {listed}")
+    _print_test_scores(metrics, headline)
     for name, party in metrics["parties"].items():
         if "check" in party:
             print(printable(f"{name}: {party['check']}"))
     cost = f"{metrics['bytes'] / 1e6:,.1f} MB, {metrics['seconds']:.0f} s"
     print(f"Cost: {metrics['exchanges']:,} exchanges, {cost}")
     print_notes(metrics["notes"])
+
+
+def _print_test_scores(metrics: dict[str, Any], headline: str) -> None:
+    from flwr_vfl.models.statistics import STATISTIC_NAMES, figure
+    from flwr_vfl.models.task import METRIC_NAMES
+
+    def listed(scores: dict[str, float], names: Container[str]) -> list[str]:
+        return [
+            f"{STATISTIC_NAMES[k]} {figure(value)}" for k, value in scores.items() if k in names
+        ]
+
+    test = metrics["test"]
+    scores = listed(test, METRIC_NAMES)
+    if "certified" in metrics:
+        scores.append(f"certified accuracy {metrics['certified']['accuracy']:.3f}")
+    weighted = f", weighted by {printable(metrics['weight'])}" if metrics.get("weight") else ""
+    print(f"Test ({metrics['split']['test']:,} rows{weighted}): {', '.join(scores) or 'no scores'}")
+    if more := listed(test, test.keys() - METRIC_NAMES.keys()):
+        print(f"  {', '.join(more)}")
+    if ends := metrics.get("test_intervals", {}).get(headline):
+        print(f"  95% interval of {METRIC_NAMES[headline]}: {ends[0]:.3f} to {ends[1]:.3f}")
+    if periods := metrics.get("periods"):
+        spans = (f"{part} {first} to {last}" for part, (first, last) in periods.items())
+        print(f"Split by date: {', '.join(spans)}")
+    if plain := listed(metrics.get("test_uncorrected", {}), METRIC_NAMES):
+        print(f"Without the defence's corrections: {', '.join(plain)}")
 
 
 def _who(present: list[str], parties: list[str]) -> str:

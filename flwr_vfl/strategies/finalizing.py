@@ -58,7 +58,9 @@ def finalize(
     context = fit_final(model, data, key, refit=not keep)
     data.save_sample(plan.folder, derive_generator(key, "sample"))
     _write_suspects(state, context)
-    scores, warnings = score_model(model, data, key)
+    scores, warnings, evaluation = score_model(model, data, key)
+    evaluation.add_groups(rows.labels, plan.settings.columns)
+    evaluation.save(plan.folder)
     context.notes += warnings
     return model, _metrics(state, data, context, scores)
 

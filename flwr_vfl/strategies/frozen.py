@@ -18,7 +18,7 @@ from flwr_vfl.models.task import rows_of
 from flwr_vfl.randomness import derive_generator
 from flwr_vfl.strategies.model import ServerModel
 
-_KEPT_ROWS = {TRAIN: 20_000, VALIDATION: 5_000, TEST: 5_000}
+_KEPT_ROWS = {TRAIN: 20_000, VALIDATION: 5_000, TEST: 20_000}
 
 
 @dataclass

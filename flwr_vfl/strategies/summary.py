@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from flwr_vfl.data.labels.splitting import TEST, TRAIN, VALIDATION
+from flwr_vfl.models.bootstrap import Bootstrap
 from flwr_vfl.models.heads import Examples, draw_seed, feature_scale, fit_head, mlp_head
 from flwr_vfl.models.passes import forward_frozen
 from flwr_vfl.models.task import Task, rows_of, weighted_mean
 from flwr_vfl.randomness import derive_generator, seeded
 from flwr_vfl.strategies.diagnostics import warnings_about
+from flwr_vfl.strategies.evaluation import Evaluation
 from flwr_vfl.strategies.frozen import Embedded
 from flwr_vfl.strategies.model import ServerModel
 
@@ -19,21 +21,24 @@ _MOST_SOLO_ROWS = 20_000
 _LITTLE = 0.25
 
 
-def score_model(model: ServerModel, data: Embedded, key: bytes) -> tuple[dict[str, Any], list[str]]:
-    """Return the parts of the metrics that come from scoring held-out rows, and any warnings."""
+def score_model(
+    model: ServerModel, data: Embedded, key: bytes
+) -> tuple[dict[str, Any], list[str], Evaluation]:
+    """Return the metrics that come from scoring held-out rows, any warnings, and the scores."""
     test, task, names = data.part(TEST), model.task, model.manifest.parties
-    held_out = data.part(VALIDATION)
-    scores = model.predict(held_out.blocks, held_out.mask).scores
-    metrics: dict[str, Any] = {
-        "validation": task.measure(scores, held_out.targets, held_out.weights)
-    }
+    evaluation = Evaluation.of(model, data.part(VALIDATION))
+    metrics: dict[str, Any] = {"validation": evaluation.scored.statistics()}
     if not len(test):
-        return metrics | {"test": {}, "parties": {}, "by_presence": []}, []
+        empty: dict[str, Any] = {"test": {}, "test_intervals": {}, "parties": {}, "by_presence": []}
+        return metrics | empty, [], evaluation
     outcome = model.predict(test.blocks, test.mask)
+    evaluation = Evaluation.of(model, test, outcome.scores)
+    statistics = evaluation.scored.statistics()
     suspected = outcome.suspects.sum(0) / test.mask.sum(0).clamp_min(1)
     alone = {name: scores_alone(data, name, task, key) for name in names}
     metrics |= {
-        "test": task.measure(outcome.scores, test.targets, test.weights),
+        "test": statistics,
+        "test_intervals": Bootstrap(task, test.targets).intervals(evaluation.scored, statistics),
         "parties": {
             name: {
                 "alone": task.measure(alone[name], test.targets[held], rows_of(test.weights, held)),
@@ -45,7 +50,7 @@ def score_model(model: ServerModel, data: Embedded, key: bytes) -> tuple[dict[st
     }
     if any(hook.corrects for hook in model.pipeline.hooks):
         uncorrected = model.predict(test.blocks, test.mask, correct=False).scores
-        metrics["test_uncorrected"] = task.measure(uncorrected, test.targets, test.weights)
+        metrics["test_uncorrected"] = Evaluation.of(model, test, uncorrected).scored.statistics()
     strict = model.predict(test.blocks, test.mask, certify=True)
     if (proven := strict.proven(task, test.targets)) is not None:
         by_class = [
@@ -57,10 +62,8 @@ def score_model(model: ServerModel, data: Embedded, key: bytes) -> tuple[dict[st
             "balanced_accuracy": float(torch.stack(by_class).mean()),
             "test": task.measure(strict.scores, test.targets, test.weights),
         }
-    return metrics, [
-        *warnings_about(model, test, outcome, alone),
-        *_certificate_note(metrics, task),
-    ]
+    warnings = [*warnings_about(model, test, outcome, alone), *_certificate_note(metrics, task)]
+    return metrics, warnings, evaluation
 
 
 def _certificate_note(metrics: dict[str, Any], task: Task) -> list[str]:

@@ -77,6 +77,7 @@ LAYOUT = {
         "parties",
         "blocks mask rows split targets",
     ),
+    "server/models/default/evaluation.safetensors": ("evaluation", "groups", "rows scores targets"),
     "server/models/default/manifest.json": (
         "manifest",
         "model digest parties widths weights target settings preprocessing hooks libraries",

@@ -16,7 +16,8 @@ def test_binary_with_a_chosen_positive_class_and_threshold(tmp_path):
     words = keys["labels"]["y"] = keys["labels"]["y"].map({0: "fraud", 1: "ok"})
     settings = {"positive": "fraud", "threshold": 0.2, "defense": "none"}
     metrics, scored = fit_and_predict(keys, tmp_path, **settings)
-    assert (metrics["task"], set(metrics["test"])) == ("binary", {"accuracy", "auc"})
+    assert metrics["task"] == "binary"
+    assert set(metrics["test"]) == {"accuracy", "auc", "pr_auc", "ks", "brier", "ece", "log_loss"}
     chance = scored["probability"]
     assert chance[words == "fraud"].mean() > chance[words == "ok"].mean() + 0.2
     assert chance.between(0.2, 0.8).any()
@@ -29,7 +30,8 @@ def test_many_classes_in_the_users_own_words(tmp_path, quick):
     keys = tables(classes=3)
     words = keys["labels"]["y"] = keys["labels"]["y"].map(dict(enumerate(["ná", "007", "a, b"])))
     metrics, scored = fit_and_predict(keys, tmp_path)
-    assert (metrics["task"], set(metrics["test"])) == ("multiclass", {"accuracy"})
+    assert metrics["task"] == "multiclass"
+    assert {"accuracy", "balanced_accuracy", "macro_f1", "ece"} <= set(metrics["test"])
     assert (scored["prediction"] == words).mean() > 0.9
     assert scored["probability"].between(1 / 3, 1).all()
 
