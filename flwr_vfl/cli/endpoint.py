@@ -22,6 +22,7 @@ def endpoint(
         float | None, Option(metavar="SECONDS", help="How long to keep a party's answer for an id.")
     ] = None,
     certify: Annotated[bool, Option("--certify", help="Add certificates to every row.")] = False,
+    explain: Annotated[bool, Option("--explain", help="Add points and reasons.")] = False,
     id_: options.Id = None,
     threshold: options.Threshold = None,
     device: options.Device = None,
@@ -36,9 +37,9 @@ def endpoint(
     if not (files := options.party_files(party)):
         raise InputError("Give at least one party's file with --party.")
     listening = {"port": port, "host": host, "deadline": deadline, "cache_seconds": cache_seconds}
-    scoring = {"certify": certify, "id": id_, "threshold": threshold, "device": device}
+    scoring = {"certify": certify, "explain": explain, "threshold": threshold, "device": device}
     parties = {name: {"data": file} for name, file in files.items()}
-    keys = options.given(set_, parties=parties, **listening, **scoring)
+    keys = options.given(set_, parties=parties, id=id_, **listening, **scoring)
     own = {key: keys.pop(key) for key in [*keys] if _is_the_endpoints(key)}
     settings = EndpointSettings.parse(own, "the command line")
     from flwr_vfl.flower import require_web_framework

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 from torch import Tensor
@@ -52,6 +53,9 @@ def choose_learner(
         template = bottom()
         build = partial(Network, template.module, example, outputs, template.build_optimizer)
     elif settings.has_trees:
+        if find_spec("lightgbm") is None:
+            # A party's small install has it only if its job asked for trees.
+            raise InputError("learner = 'trees' needs LightGBM. Run: pip install lightgbm")
         from flwr_vfl.learning.trees import BoostedTrees
 
         build = partial(BoostedTrees, columns, settings.monotone, **settings.learner.settings)

@@ -35,7 +35,8 @@ _REPORTS = ("metrics.json", "audit.json", "report.html")
 _OWN_NAMES = {
     *_REPORTS,
     *("job.json", "party.log", "models", "matches", "tables", "predictions"),
-    *("secret.safetensors", "released.safetensors", "asked-today.safetensors"),
+    *("secret.safetensors", "released.safetensors", "released-bits.safetensors"),
+    "asked-today.safetensors",
 }
 
 

@@ -33,11 +33,11 @@ class _Answer:
     row: dict[str, Any] | None
 
 
-def start_endpoint(cluster: Cluster, **settings: Any) -> httpx.Client:
+def start_endpoint(cluster: Cluster, model: str = "default", **settings: Any) -> httpx.Client:
     """Run the app's endpoint as the process ``endpoint``, and return a client once it listens."""
     file, port = cluster.holder / DEFAULT_FILE, cluster.ports["endpoint"]
     file.write_text(tomli_w.dumps(read_toml(file) | {"endpoint": {"port": port, **settings}}))
-    cluster.submit("endpoint", action="endpoint")
+    cluster.submit("endpoint", action="endpoint", model=model)
     cluster.wait_until(lambda: "Listening on" in cluster.output("endpoint"), "endpoint")
     token = (cluster.holder / "endpoint-token").read_text().strip()
     return httpx.Client(

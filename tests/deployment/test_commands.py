@@ -2,6 +2,7 @@
 
 import io
 import shlex
+import sys
 import zipfile
 from pathlib import Path
 
@@ -132,8 +133,8 @@ def test_a_party_reads_what_it_released_and_refused(out, capsys):
     manifest = storage.load_json(holder.parent / "store/models/default/manifest.json", "manifest")
     for end in (
         "2 predict train 120",
-        f"{manifest['model'][:8]} sealed 1 60 16 0.0",
-        f"{manifest['model'][:8]} predict 2 120 16 0.0",
+        f"{manifest['model'][:8]} sealed 1 60 16 0.0 -",
+        f"{manifest['model'][:8]} predict 2 120 16 0.0 -",
         "A run asked to predict, and 'allow' is 'train'.",
     ):
         assert any(line.endswith(end) for line in lines), lines
@@ -162,6 +163,16 @@ def test_a_party_can_tighten_the_preset_that_was_written_for_it(tmp_path, monkey
     file.write_text(file.read_text().replace("moderate", "strict"))
     party = load_party(file).party
     assert (party.noise, party.max_versions) == (PRESETS["strict"]["noise"], 50)
+
+
+def test_a_party_that_turns_to_trees_is_told_what_to_install(out, monkeypatch):
+    file = out / "parties" / "a" / "party.toml"
+    assert "lightgbm" not in file.with_name("requirements.txt").read_text()
+    file.write_text('learner = "trees"\n' + file.read_text())
+    monkeypatch.setitem(sys.modules, "lightgbm", None)
+    with pytest.raises(VflError, match="party 'a' refused"):
+        run(out)
+    assert "pip install lightgbm" in (file.parent / "store" / "party.log").read_text()
 
 
 def test_the_manual_gives_the_commands_that_new_prints_with_serve_first():

@@ -1,5 +1,6 @@
 """A stock SuperLink and SuperNodes on loopback, with TLS and node authentication."""
 
+import math
 import shutil
 
 import pandas as pd
@@ -9,6 +10,7 @@ import tomli_w
 import flwr_vfl
 from flwr_vfl import storage
 from flwr_vfl.jobs import submission
+from flwr_vfl.jobs.requirements import party_requirements
 from flwr_vfl.jobs.scaffold import write_deployment
 from flwr_vfl.settings import read_toml
 from simulations.deployment.cluster import Cluster, free_port
@@ -45,10 +47,13 @@ def job(keys, tmp_path_factory):
 def cluster(job):
     """A deployment that has trained. The party a runs the bundle, and the others serve.
 
-    The party c can import only what its requirements.txt would have installed.
+    The parties b and c can import only what their requirements.txt would have installed, and that
+    of b is written for a scorecard.
     """
     write_deployment(job, f"localhost:{free_port()}")
     renew_stores(job)
+    trees = party_requirements(flwr_vfl.Party(data="b.csv", learner="trees"))
+    (job.out / "parties" / "b" / "requirements.txt").write_text(trees)
     with (job.out / "app" / "client_app.py").open("a") as file:
         file.write(TELLTALE)
     with Cluster(job.out) as cluster:
@@ -57,6 +62,7 @@ def cluster(job):
         edit(cluster.holder / "label-holder.toml", pins={"a": pins["a"]})
         cluster.start_node("a")
         (job.out / "parties/b/secret").write_text("for the node and flwr-vfl serve alone")
+        cluster.environment = only_requirements(job.out / "parties" / "b")
         cluster.start_node("b", serve=True, flags="--superexec-auth-secret-file secret")
         # Nothing listens there, so c answers only if it reaches its node directly.
         cluster.environment = {"HTTP_PROXY": f"http://127.0.0.1:{free_port()}"}
@@ -97,14 +103,25 @@ def test_a_second_run_scores_new_rows_as_a_simulation_does(cluster, job, keys, t
     assert found["probability"].tolist() == pytest.approx(list(simulated["probability"]), abs=0.01)
 
 
-def test_the_endpoint_answers_live(cluster, job):
-    # The stock party has answered a lookup above, and takes many seconds for each.
-    edit(cluster.holder / "label-holder.toml", predict={"patience": 900, "without": ["a"]})
-    client = start_endpoint(cluster, deadline=300)
-    reply = client.post("/v1/predict", json={"rows": [{"id": "00007"}, {"id": "stranger"}]})
+def test_a_scorecard_trains_and_explains_live(cluster, job):
+    # The stock party has answered a lookup above, and takes many seconds for each message.
+    file = cluster.holder / "label-holder.toml"
+    before = file.read_text()
+    edit(file, parties=["b", "c"], pins={}, scorecard=True, max_influence=3.0)
+    edit(job.out / "parties/b/party.toml", learner="trees", levels=8, reason_codes={"x0": "R1"})
+    status, output = cluster.run(model="card")
+    assert status == 0, output
+    client = start_endpoint(cluster, "card", deadline=300)
+    file.write_text(before)
+    rows = [{"id": "00007"}, {"id": "stranger"}]
+    reply = client.post("/v1/predict", json={"rows": rows, "certify": True, "explain": True})
     known, unknown = reply.json()["predictions"]
-    assert (known["missing"], unknown["missing"]) == ("a", "a|b|c")
+    assert (known["missing"], unknown["missing"]) == ("", "b|c")
     assert int(known["prediction"]) == pd.read_csv(job.labels)["y"][7]
+    points = known["points_base"] + known["points_b"] + known["points_c"]
+    assert 1 / (1 + math.exp(-points)) == pytest.approx(known["probability"], abs=1e-4)
+    assert known["low"] <= known["probability"] <= known["high"]
+    assert known["points_b"] != 0
     assert "stranger" not in cluster.output("endpoint")
 
 

@@ -16,6 +16,7 @@ import torch
 import flwr_vfl
 from flwr_vfl import storage
 from flwr_vfl.jobs.job import strategy_of
+from flwr_vfl.jobs.simulation import party_store
 from flwr_vfl.protocol import messages
 from flwr_vfl.protocol.encoding import encode
 from flwr_vfl.protocol.envelope import PROTOCOL_VERSION
@@ -91,11 +92,10 @@ LAYOUT = {
 # The tensors of the default defence, by hook, without the numbers of parties and layers.
 DEFENCE = {
     "1": "layout/format layout/outputs layout/suspect layout/widths own.autoencoder.decoder "
-    "own.limits.checkable own.limits.gains own.limits.envelope.centre "
-    "own.limits.envelope.whitening "
     "own.autoencoder.encoder own.alarms.thresholds own.whitening scaler.centre scaler.radius "
     "scaler.spread",
-    "2": "layout/format layout/outputs layout/suspect layout/widths own.enforced own.heads "
+    "2": "widths checkable gains envelope.centre envelope.whitening",
+    "3": "layout/format layout/outputs layout/suspect layout/widths own.enforced own.heads "
     "own.slack scaler.centre scaler.radius scaler.spread",
 }
 
@@ -162,6 +162,18 @@ def test_the_files_of_a_default_training(tmp_path, quick):
     strategy_of(job).start(grid_of(job, resident=False), num_rounds=2, evaluate_fn=look)
     assert layout == LAYOUT
     assert defence == {hook: set(names.split()) for hook, names in DEFENCE.items()}
+
+
+def test_what_a_scorecard_adds_to_a_partys_store(tmp_path):
+    flwr_vfl.train(**tables(60, ["a"]), out=tmp_path, scorecard=True, party={"levels": 4})
+    store = party_store(tmp_path, "a")
+    (folder,) = store.folder.glob("models/*/")
+    fields, tensors = storage.load(folder / "model.safetensors", "party model")
+    assert (fields["schedule"], fields["loss"], fields["scores"]) == ("one-shot", "logistic", 1)
+    names = {re.sub(r"\d", "N", name) for name in tensors}
+    assert names == {"epoch", "rows", "levels", "weights/folds", "weights/N/boosters"}
+    ledger = storage.load(store.folder / "released-bits.safetensors", "ledger")[0]
+    assert set(ledger["bits"].values()) == {e["bits"] for e in store.read_log("release")} == {2}
 
 
 def write(path, kind, fields, shapes):

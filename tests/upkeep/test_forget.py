@@ -177,6 +177,15 @@ def test_ids_are_compared_as_in_training(cli, tmp_path, quick):
     assert set(range(120)) - set(sample_of(tmp_path / "out" / MODEL).rows.tolist()) == {3}
 
 
+def test_a_scorecard_forgets_and_predicts_as_before(cli, tmp_path):
+    train(**KEYS, out=(out := tmp_path / "out"), scorecard=True, party={"levels": 4}, seed=0)
+    expected = predict(out, KEYS["parties"], matching="private", certify=True, explain=True)
+    ran = cli("forget out --ids ids.csv")
+    assert (ran.status, "no part of a store" in ran.out) == (0, False)
+    assert not set(sample_of(out / "server/models/default").rows.tolist()) & set(POSITIONS)
+    assert predict(out, KEYS["parties"], certify=True, explain=True).equals(expected)
+
+
 def test_a_damaged_file_is_named_and_the_rest_is_cleaned(cli, used):
     (used / MODEL / "embeddings.safetensors").write_text("damaged")
     ran = cli("forget out --ids ids.csv")
