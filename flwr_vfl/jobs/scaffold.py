@@ -13,6 +13,7 @@ from flwr_vfl.jobs.instructions import instructions
 from flwr_vfl.jobs.job import Job
 from flwr_vfl.jobs.label_holder import DEFAULT_FILE
 from flwr_vfl.jobs.requirements import party_requirements
+from flwr_vfl.plugins import Reference
 from flwr_vfl.settings import Settings
 from flwr_vfl.strategies.settings import StrategySettings
 
@@ -96,7 +97,9 @@ def _label_holder(job: Job) -> dict[str, Any]:
 def _chosen(settings: Settings, names: Iterable[str]) -> dict[str, Any]:
     """Return those of `names` that were given, so that the rest keep following the defaults."""
     given = settings.model_fields_set.intersection(names)
-    return settings.model_dump(mode="json", include=given, exclude_none=True)
+    keys = settings.model_dump(mode="json", include=given, exclude_none=True)
+    plain = (n for n in keys if isinstance(r := getattr(settings, n), Reference) and not r.settings)
+    return keys | {name: keys[name]["use"] for name in plain}
 
 
 def _located(files: Mapping[str, Any]) -> dict[str, str]:
