@@ -76,7 +76,7 @@ class BoostedTrees(Estimator):
 
     def _boost(self, train: Problem, held_out: Problem, outputs: slice) -> lightgbm.Booster:
         def dataset(rows: Problem, reference: lightgbm.Dataset | None) -> lightgbm.Dataset:
-            targets, offset = rows.targets[:, outputs], rows.offset[:, outputs]
+            targets, offset = rows.targets[:, outputs].copy(), rows.offset[:, outputs].copy()
             return lightgbm.Dataset(
                 self._table(rows.inputs),
                 targets.argmax(1) if rows.loss == "softmax" else targets[:, 0],

@@ -106,7 +106,8 @@ class TrainingRun:
         loss, rounds = self.state.record_round(number), self.state.plan.rounds
         self._save()
         figure = "" if loss is None else f": validation loss {loss:.4f}"
-        logger.info("Round %d of at most %d%s", number, rounds, figure)
+        limit = "" if self.state.plan.settings.schedule == "one-shot" else f" of at most {rounds}"
+        logger.info("Round %d%s%s", number, limit, figure)
         return loss
 
     def save_model(self, replies: Iterable[Message]) -> dict[str, Any]:

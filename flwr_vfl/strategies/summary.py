@@ -62,20 +62,22 @@ def score_model(
             "balanced_accuracy": float(torch.stack(by_class).mean()),
             "test": task.measure(strict.scores, test.targets, test.weights),
         }
-    warnings = [*warnings_about(model, test, outcome, alone), *_certificate_note(metrics, task)]
+    warnings = [*warnings_about(model, test, outcome, alone), *_certificate_note(metrics, model)]
     return metrics, warnings, evaluation
 
 
-def _certificate_note(metrics: dict[str, Any], task: Task) -> list[str]:
+def _certificate_note(metrics: dict[str, Any], model: ServerModel) -> list[str]:
     """Return a plain warning if certificates, though possible, are worth little on this data."""
     certified = metrics.get("certified", {}).get("balanced_accuracy", 0)
-    chance = 1 / task.outputs
+    chance = 1 / model.task.outputs
     if not certified or (certified - chance) / (1 - chance) >= _LITTLE:
         return []
+    cause = "The parties' data overlap too little for certificates to be worth much"
+    if model.additive is not None:
+        cause = "Certified classes are worth little here, so use the columns 'low' and 'high'"
     return [
-        f"The parties' data overlap too little for certificates to be worth much: averaged over "
-        f"the classes, {certified:.0%} of test rows are right and certified, where always "
-        f"guessing one class gets {chance:.0%}."
+        f"{cause}: averaged over the classes, {certified:.0%} of test rows are right and "
+        f"certified, where always guessing one class gets {chance:.0%}."
     ]
 
 
