@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import re
 import shutil
 import tempfile
 import time
@@ -24,11 +25,8 @@ FORGOTTEN = 100
 
 
 def traces(out: Path, ids: list[str], positions: list[int]) -> list[bytes]:
-    """Return the bytes that stand for these people: ids, their hashes, and their stored rows.
-
-    A row is all parties' embeddings one by one, less those that another person has too.
-    """
-    found = [text.encode() for text in ids] + [input_of(text)[:TAG_BYTES] for text in ids]
+    """Return the hashes of these ids, and those of their embeddings that nobody else has too."""
+    found = [input_of(text)[:TAG_BYTES] for text in ids]
     for side in (out / "server", *out.glob("parties/*")):
         found += [tag.numpy().tobytes() for tag in tags_of(ids, Store(side).secret)]
     sample = Embedded.load_sample(out / "server/models/default", torch.device("cpu"))
@@ -39,10 +37,16 @@ def traces(out: Path, ids: list[str], positions: list[int]) -> list[bytes]:
     return found
 
 
-def files_holding(out: Path, needles: list[bytes]) -> list[str]:
-    """Return the files that have any of `needles`."""
-    contents = ((path, path.read_bytes()) for path in sorted(out.rglob("*")) if path.is_file())
-    return [str(p.relative_to(out)) for p, data in contents if any(n in data for n in needles)]
+def files_holding(out: Path, ids: list[str], needles: list[bytes]) -> list[str]:
+    """Return the files that have any of `needles`, or an id other than in a longer number."""
+
+    def holds(data: bytes) -> bool:
+        words = (word for text in ids if (word := text.encode()) in data)
+        patterns = (rb"(?<![\d.])%b(?!\d)" % re.escape(word) for word in words)
+        return any(re.search(p, data) for p in patterns) or any(n in data for n in needles)
+
+    files = filter(Path.is_file, sorted(out.rglob("*")))
+    return [str(path.relative_to(out)) for path in files if holds(path.read_bytes())]
 
 
 def main() -> None:
@@ -55,6 +59,7 @@ def main() -> None:
     keys = federation(options.data, "credit")
     everyone = pd.read_csv(keys["labels"], dtype=str)["id"].sort_values(ignore_index=True)
     chosen = everyone.sample(FORGOTTEN, random_state=0)
+    ids = chosen.tolist()
     print_row(["model", "files before", "after", "rows left", "same predictions", "CPU seconds"])
     for source in options.trained:
         with tempfile.TemporaryDirectory() as folder:
@@ -63,10 +68,10 @@ def main() -> None:
             # Private matching leaves sealed tables and their keys on both sides.
             before = predict(out, keys["parties"], matching="private")
             before.to_csv(out / "predictions.csv", index=False)
-            needles = traces(out, chosen.tolist(), chosen.index.tolist())
-            held, began = files_holding(out, needles), time.process_time()
+            needles = traces(out, ids, chosen.index.tolist())
+            held, began = files_holding(out, ids, needles), time.process_time()
             forget(Stores.at(out), ids_file)
-            seconds, left = time.process_time() - began, files_holding(out, needles)
+            seconds, left = time.process_time() - began, files_holding(out, ids, needles)
             rows = Embedded.load_sample(out / "server/models/default", torch.device("cpu")).rows
             stay = int(torch.isin(rows, torch.tensor(chosen.index)).sum())
             same = predict(out, keys["parties"]).equals(before)
