@@ -46,7 +46,7 @@ class PartyLimits(nn.Module):
         """Fit on the embeddings ``[rows, D]``, and leave the findings in `context`."""
         mask, train = context.mask, ~context.is_validation
         assert context.targets is not None
-        values = context.targets[train] if context.task.is_regression else None
+        values = context.targets[train, 0] if context.task.is_regression else None
         self.envelope.fit(joined[train], mask[train], values)
         blocks = zip(joined[train].split(self.widths, 1), mask[train].T, strict=True)
         scales = [feature_scale(block[held], context.task) for block, held in blocks]

@@ -18,23 +18,25 @@ class Envelope(nn.Module):
 
     The covariance is the plain one, so the ellipsoid is long where honest rows have a tail. It is
     thin in other directions, in which a scaled or noisy embedding falls outside it.
+
+    In a regression, the linear prediction of the target is held to the same multiple of its own
+    range, on each side of its mean. Otherwise one far row in any direction would leave a lie room
+    in the direction in which it does most harm.
     """
 
     centre: Tensor
     whitening: Tensor
+    directions: Tensor
 
     def __init__(self, widths: Sequence[int]) -> None:
         super().__init__()
         self.widths = list(widths)
         self.register_buffer("centre", torch.zeros(sum(widths)))
         self.register_buffer("whitening", torch.zeros(sum(widths), sum(widths)))
+        self.register_buffer("directions", torch.zeros(sum(widths), 2))
 
     def fit(self, embeddings: Tensor, mask: Tensor, values: Tensor | None = None) -> None:
-        """Fit to the rows ``[n, D]`` where `mask` ``[n, M]`` is true.
-
-        Given a regression's `values` ``[n, T]``, it also bounds the directions that predict them.
-        Otherwise one far row in any direction leaves a lie room in these, where it does most harm.
-        """
+        """Fit to the rows ``[n, D]`` where `mask` ``[n, M]`` is true, and any target ``[n]``."""
         centres, matrices = [], []
         for party, block in enumerate(embeddings.split(self.widths, dim=1)):
             rows = block[mask[:, party]].double()
@@ -45,10 +47,15 @@ class Envelope(nn.Module):
             # The second term gives a party with constant embeddings a radius relative to them.
             floor = _VARIANCE_FLOOR * variances.mean() + 1e-6 * centres[-1].square().mean() + 1e-18
             matrix = axes / (variances.clamp_min(0) + floor).sqrt()
-            if values is not None and len(rows):
-                matrix = _narrowed(matrix, rows, values[mask[:, party]].double())
             largest = (rows @ matrix).norm(dim=1).max().clamp_min(1) if len(rows) else torch.inf
-            matrices.append(matrix / (largest * (_MARGIN + _MARGIN_FOR_FEW_ROWS / count)))
+            margin = _MARGIN + _MARGIN_FOR_FEW_ROWS / count
+            matrices.append(matrix / (largest * margin))
+            if values is not None and len(rows):
+                own = values[mask[:, party]].double()
+                slope = matrix @ matrix.T @ rows.T @ (own - own.mean())
+                sides = torch.stack([slope, -slope], dim=1)
+                reach = margin * (rows @ sides).amax(0).clamp_min((rows @ slope).std())
+                self.directions.split(self.widths)[party].copy_((sides / reach).nan_to_num(0, 0, 0))
         self.centre.copy_(torch.cat(centres))
         self.whitening.copy_(torch.block_diag(*matrices))
 
@@ -61,15 +68,6 @@ class Envelope(nn.Module):
             block @ rows[party].split(self.widths, dim=1)[party]
             for party, block in enumerate(blocks)
         ]
-        return block_norms(torch.cat(whitened, dim=1), self.widths)
-
-
-def _narrowed(whitening: Tensor, rows: Tensor, values: Tensor) -> Tensor:
-    """Add each linear prediction of `values` to the distance, with as wide a range as the rest."""
-    whitened = rows @ whitening
-    directions = whitened.T @ (values - values.mean(0))
-    directions /= (whitened @ directions).abs().amax(0).clamp_min(1e-30)
-    directions *= whitened.norm(dim=1).max()
-    identity = torch.eye(len(whitening)).to(whitening)
-    narrowed: Tensor = whitening @ torch.linalg.cholesky(identity + directions @ directions.T)
-    return narrowed
+        pairs = zip(blocks, self.directions.split(self.widths), strict=True)
+        along = torch.stack([(block @ sides).amax(1) for block, sides in pairs], dim=1)
+        return block_norms(torch.cat(whitened, dim=1), self.widths).fmax(along)

@@ -43,19 +43,20 @@ def influence(bench: Bench) -> None:
 
 def levels(bench: Bench) -> None:
     """The % of rows that false gradients identify among 100, for credit's most exposed party."""
-    print_row(["learner", "levels", "rows scored after training", "rows of the training"])
+    print_row(
+        ["learner", "levels", "rows scored after training", "rows of the training, first seed"]
+    )
     subjects = job_case(bench.folder("credit", "scorecard", 0, scorecard=True), "cpu").subjects
-    for learner in ("bottom", "trees"):
-        for count in (None, 16, 8):
-            changed = [subject.changed(learner=learner, levels=count) for subject in subjects]
-            cells = [
-                percent(
-                    max(
-                        steer(s, KNOWN_ROWS, _STEERING_ROUNDS, "cpu", seed, later=later).identified
-                        for s in changed
-                    )
-                    for seed in bench.seeds
+    for learner, count in (("bottom", None), ("bottom", 8), ("trees", 16), ("trees", 8)):
+        changed = [subject.changed(learner=learner, levels=count) for subject in subjects]
+        cells = [
+            percent(
+                max(
+                    steer(s, KNOWN_ROWS, _STEERING_ROUNDS, "cpu", seed, later=later).identified
+                    for s in changed
                 )
-                for later in (True, False)
-            ]
-            print_row([learner, count, *cells])
+                for seed in seeds
+            )
+            for later, seeds in ((True, bench.seeds), (False, bench.seeds[:1]))
+        ]
+        print_row([learner, count, *cells])

@@ -81,6 +81,9 @@ def steer(
     """
     taught, victims = known_and_victims(len(subject), known)
     hook = Steer(party=subject.name, known_rows=subject.scorer.inputs[taught.sort().values])
+    if later and not subject.settings.has_bottom:
+        # An estimator fits one gradient to the end, and further ones only blur what it sends.
+        rounds = 1
     keys = {"rounds": rounds_allowed([subject], rounds), "seed": seed, "device": device}
     parts = {"train": taught, "test" if later else "validation": victims}
     capture = _cheat(subject, hook, parts, keys)

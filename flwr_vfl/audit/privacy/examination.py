@@ -129,6 +129,9 @@ class Examination:
             attacks["fsha-labels"] = lambda: active.hijack(
                 subject, steps["fsha"], conditioned=True, device=device
             )
+            if not subject.settings.has_bottom:
+                # Each of its rounds fits whole models, so only the stronger variant is run.
+                del attacks["fsha"]
         if model := self._case.models.get(subject.name):
             attacks["stored-model"] = lambda: passive.stored_model(
                 subject, model, KNOWN_ROWS, device
