@@ -10,6 +10,7 @@ Flower has no public client for that API, so this is the one module tied to its 
 import contextlib
 import time
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
@@ -46,7 +47,8 @@ from flwr_vfl.runtimes.quiet import environment
 App = Callable[[Message, Context], Message]
 
 _HOST = "127.0.0.1"
-_IDLE_SECONDS = 0.05
+# Asking for a task 20 times a second takes a tenth of a core, so an idle party asks less often.
+_BUSY_PAUSE_SECONDS, _IDLE_PAUSE_SECONDS, _IDLE_AFTER_SECONDS = 0.05, 0.25, 5
 _MESSAGE_SECONDS = 10
 _OTHER_APP = "This node answers only flwr_vfl's requests."
 
@@ -56,18 +58,23 @@ def serve_party(path: Path, port: int, secret_file: Path | None = None) -> NoRet
 
     The SuperNode may start later, or restart. `secret_file` is its SuperExec secret, if any.
     """
-    name, app = load_party(path).name, PollingApp(add_file_handlers(ClientApp(), lambda _: path))
+    node, app = load_party(path), PollingApp(add_file_handlers(ClientApp(), lambda _: path))
+    if node.party.has_trees:
+        # Now, so that no run waits for it. If it is missing, the party's log will say so.
+        with contextlib.suppress(ImportError):
+            import_module("flwr_vfl.learning.trees")
     request = api.AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])
     tasks, status = _connect(port, *_authentication(secret_file)), ""
+    ready, idle_at = f"Answering as the party '{node.name}'", 0.0
     while True:
         try:
-            token, latest = tasks.AcquireTask(request).token, f"Answering as the party '{name}'"
+            token, latest = tasks.AcquireTask(request).token, ready
         except (httpx.HTTPError, ValueError) as error:
             token, latest = "", _explain(error, port)
         if latest != status:
             logger.info("%s", status := latest)
         if not token:
-            time.sleep(_IDLE_SECONDS)
+            time.sleep(_BUSY_PAUSE_SECONDS if time.monotonic() < idle_at else _IDLE_PAUSE_SECONDS)
             continue
         try:
             with contextlib.closing(_connect(port, RuntimeTokenHttpInterceptor(token))) as task:
@@ -75,6 +82,7 @@ def serve_party(path: Path, port: int, secret_file: Path | None = None) -> NoRet
         except Exception as error:
             # The task expires, and the SuperNode then tells the label holder.
             logger.warning("A message was lost, which the label holder will repeat: %s", error)
+        idle_at = time.monotonic() + _IDLE_AFTER_SECONDS
 
 
 def answer_task(task: RuntimeHttpClient, app: App) -> None:

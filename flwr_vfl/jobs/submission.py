@@ -68,6 +68,8 @@ def submit(
     if not run:
         raise VflError("The run did not start. Flower's reason is above.")
     status, details = _outcome(run, connection)
+    if status == "finished:stopped":
+        raise VflError(f"The run {run} was ended by 'flwr stop'.")
     if status != "finished:completed":
         why = details.removeprefix("ServerApp failed with exception: ") or "Flower gave no reason."
         if why == _NO_HEARTBEAT:
