@@ -17,7 +17,7 @@ from simulations.federations import print_row
 from simulations.speed.full_batch import add_party_handlers, exchange, full_batch
 from simulations.speed.pooled import pooled
 from simulations.speed.product import undefended
-from simulations.speed.race import Clock, Lap, Race
+from simulations.speed.workload import Clock, Reading, Workload
 
 Row = tuple[str, str, float, float]
 """What was measured, against what, and flwr_vfl's and the baseline's figures."""
@@ -26,60 +26,62 @@ _MOST_STEPS = 200
 _MOST_EPOCHS = 30
 
 
-def on_ray(race: Race, out: Path) -> Iterator[Row]:
-    """Race the full-batch protocol, on the same actors."""
-    job = Job.parse(race.keys(out), "the race")
+def on_ray(workload: Workload, out: Path) -> Iterator[Row]:
+    """Compare with the full-batch protocol, on the same actors."""
+    job = Job.parse(workload.keys(out), "the benchmark")
     app = simulated_party_app(lambda context, nodes: job)
-    add_party_handlers(app, race)
+    add_party_handlers(app, workload)
 
     @app.query("warm")
     def warm(message: Message, context: Context) -> Message:
         _warm_up()
         return Message(RecordDict(), reply_to=message)
 
-    with ray_grid(app, len(race.parties), job, out) as grid:
-        while len(list(grid.get_node_ids())) < len(race.parties):
+    with ray_grid(app, len(workload.parties), job, out) as grid:
+        while len(list(grid.get_node_ids())) < len(workload.parties):
             pass
-        exchange(grid, "query.warm", [RecordDict() for _ in race.parties])
-        ours = _finish("flwr_vfl", race, undefended(race, job, grid))
-        theirs = _finish("full batch", race, full_batch(race, grid, _MOST_STEPS))
+        exchange(grid, "query.warm", [RecordDict() for _ in workload.parties])
+        ours = _finish("flwr_vfl", workload, undefended(workload, job, grid))
+        theirs = _finish("full batch", workload, full_batch(workload, grid, _MOST_STEPS))
     yield "exchanges to the goal", "full batch", ours.exchanges, theirs.exchanges
     yield "seconds to the goal on Ray", "full batch", ours.seconds, theirs.seconds
 
 
-def in_process(race: Race, out: Path) -> Iterator[Row]:
-    """Race pooled training."""
-    ours = _finish("flwr_vfl", race, undefended(race, Job.parse(race.keys(out), "the race")))
-    theirs = _finish("pooled", race, pooled(race, _MOST_EPOCHS, 256))
+def in_process(workload: Workload, out: Path) -> Iterator[Row]:
+    """Compare with pooled training."""
+    ours = _finish(
+        "flwr_vfl", workload, undefended(workload, Job.parse(workload.keys(out), "the benchmark"))
+    )
+    theirs = _finish("pooled", workload, pooled(workload, _MOST_EPOCHS, 256))
     yield from _times("to the goal in process", "pooled", ours, theirs)
 
 
-def batch_step(race: Race, out: Path) -> Iterator[Row]:
+def batch_step(workload: Workload, out: Path) -> Iterator[Row]:
     """Time the steps of one epoch of the batch schedule, and of pooled training."""
-    job = Job.parse(race.keys(out, schedule="batch"), "the race")
-    # Any accuracy ends the first epoch's race, but only a trained model has some.
-    ours = undefended(replace(race, goal=1e-9), job)
-    theirs = pooled(replace(race, goal=math.inf), 1, job.batch_size)
-    steps = math.ceil(len(race.targets[0]) / job.batch_size)
+    job = Job.parse(workload.keys(out, schedule="batch"), "the benchmark")
+    # Any accuracy ends the run after one epoch, but only a trained model has some.
+    ours = undefended(replace(workload, goal=1e-9), job)
+    theirs = pooled(replace(workload, goal=math.inf), 1, job.batch_size)
+    steps = math.ceil(len(workload.targets[0]) / job.batch_size)
 
-    def per_1000(laps: list[Lap]) -> Lap:
-        (first, last), scale = laps, 1000 / steps
+    def per_1000(readings: list[Reading]) -> Reading:
+        (first, last), scale = readings, 1000 / steps
         wall, cpu = last.seconds - first.seconds, last.cpu_seconds - first.cpu_seconds
         return replace(last, seconds=scale * wall, cpu_seconds=scale * cpu)
 
     yield from _times("per 1,000 batch steps", "pooled", per_1000(ours), per_1000(theirs))
 
 
-def defence(race: Race, out: Path) -> Iterator[Row]:
+def defence(workload: Workload, out: Path) -> Iterator[Row]:
     """Time whole default trainings, with and without RVFR."""
-    laps = []
+    readings = []
     for defense in ("rvfr", "none"):
-        clock, metrics = Clock(), train(**race.keys(out / defense, defense=defense))
-        laps.append(clock.lap(metrics["test"]["accuracy"], metrics["exchanges"]))
-    yield from _times("of a whole RVFR training", "undefended", *laps)
+        clock, metrics = Clock(), train(**workload.keys(out / defense, defense=defense))
+        readings.append(clock.read(metrics["test"]["accuracy"], metrics["exchanges"]))
+    yield from _times("of a whole RVFR training", "undefended", *readings)
 
 
-MEASURES: dict[str, Callable[[Race, Path], Iterator[Row]]] = {
+MEASURES: dict[str, Callable[[Workload, Path], Iterator[Row]]] = {
     "ray": on_ray,
     "pooled": in_process,
     "batch": batch_step,
@@ -87,18 +89,22 @@ MEASURES: dict[str, Callable[[Race, Path], Iterator[Row]]] = {
 }
 
 
-def _times(what: str, baseline: str, ours: Lap, theirs: Lap) -> Iterator[Row]:
+def _times(what: str, baseline: str, ours: Reading, theirs: Reading) -> Iterator[Row]:
     yield f"seconds {what}", baseline, ours.seconds, theirs.seconds
     yield f"CPU seconds {what}", baseline, ours.cpu_seconds, theirs.cpu_seconds
 
 
-def _finish(contestant: str, race: Race, laps: list[Lap]) -> Lap:
-    """Return the lap at the goal. Whoever never gets there has no finite figure."""
-    history = " ".join(f"{lap.accuracy:.4f}" for lap in laps[1:][-12:])
+def _finish(method: str, workload: Workload, readings: list[Reading]) -> Reading:
+    """Return the reading at the goal. Whoever never gets there has no finite figure."""
+    history = " ".join(f"{reading.accuracy:.4f}" for reading in readings[1:][-12:])
     logging.getLogger(__name__).warning(
-        "%s, up to epoch %d: %s", contestant, len(laps) - 1, history
+        "%s, up to epoch %d: %s", method, len(readings) - 1, history
     )
-    return laps[-1] if laps[-1].accuracy >= race.goal else Lap(0, math.inf, math.inf, math.inf)
+    return (
+        readings[-1]
+        if readings[-1].accuracy >= workload.goal
+        else Reading(0, math.inf, math.inf, math.inf)
+    )
 
 
 def _warm_up() -> None:
@@ -126,10 +132,10 @@ def main(arguments: list[str] | None = None) -> None:
     _warm_up()
     print_row(["seed", "measure", "baseline", "flwr_vfl", "the baseline's", "ratio"])
     for seed in options.seeds:
-        race = Race.on(options.data, options.goal, seed)
+        workload = Workload.on(options.data, options.goal, seed)
         for name in options.only:
             with tempfile.TemporaryDirectory() as out:
-                for what, baseline, ours, theirs in MEASURES[name](race, Path(out)):
+                for what, baseline, ours, theirs in MEASURES[name](workload, Path(out)):
                     figures = (f"{value:.3g}" for value in (ours, theirs, ours / theirs))
                     print_row([seed, what, baseline, *figures])
 

@@ -19,22 +19,22 @@ from flwr_vfl.models.passes import (
     training_state,
 )
 from flwr_vfl.protocol.wire import address
-from simulations.speed.race import Clock, Lap, Race, accuracy
+from simulations.speed.workload import Clock, Reading, Workload, accuracy
 
 _LEARNING_RATE = 1e-2
 # Few enough rows for the processor's cache. The gradients of the parts add up.
 _ROWS_AT_ONCE = 2048
 
 
-def add_party_handlers(app: ClientApp, race: Race) -> None:
+def add_party_handlers(app: ClientApp, workload: Workload) -> None:
     """Make partition ``i`` of `app` answer for the ``i``-th party."""
     loaded: dict[str, tuple[Tensor, Tensor]] = {}
 
     def restore(context: Context) -> tuple[nn.Module, torch.optim.Optimizer, tuple[Tensor, Tensor]]:
-        party = list(race.parties)[int(context.node_config["partition-id"])]
+        party = list(workload.parties)[int(context.node_config["partition-id"])]
         if party not in loaded:
-            loaded[party] = race.inputs(party)
-        bottom = race.bottom(party, loaded[party][0])
+            loaded[party] = workload.inputs(party)
+        bottom = workload.bottom(party, loaded[party][0])
         optimizer = build_optimizer(bottom, "adam", _LEARNING_RATE)
         if saved := context.state.array_records.get("bottom"):
             load_training_state(bottom, optimizer, saved.to_torch_state_dict())
@@ -57,15 +57,15 @@ def add_party_handlers(app: ClientApp, race: Race) -> None:
         return Message(RecordDict(), reply_to=message)
 
 
-def full_batch(race: Race, grid: Grid, steps: int) -> list[Lap]:
+def full_batch(workload: Workload, grid: Grid, steps: int) -> list[Reading]:
     """Train until the goal, or for `steps`."""
-    clock, (targets, held_out), head = Clock(), race.targets, race.head()
+    clock, (targets, held_out), head = Clock(), workload.targets, workload.head()
     optimizer = build_optimizer(head, "adam", _LEARNING_RATE)
     for step in range(steps + 1):
-        replies = exchange(grid, "query.embed", [RecordDict() for _ in race.parties])
+        replies = exchange(grid, "query.embed", [RecordDict() for _ in workload.parties])
         sent = [_unpack(reply) for reply in replies]
         score = accuracy(head, [arrays["validation"] for arrays in sent], held_out)
-        if clock.lap(score, 2 * step + 1).accuracy >= race.goal or step == steps:
+        if clock.read(score, 2 * step + 1).accuracy >= workload.goal or step == steps:
             break
         blocks = [arrays["train"].requires_grad_() for arrays in sent]
         optimizer.zero_grad()
@@ -73,7 +73,7 @@ def full_batch(race: Race, grid: Grid, steps: int) -> list[Lap]:
         optimizer.step()
         gradients = [block.grad for block in blocks if block.grad is not None]
         exchange(grid, "train.apply", [_pack(gradient=gradient) for gradient in gradients])
-    return clock.laps
+    return clock.readings
 
 
 def exchange(grid: Grid, message_type: str, contents: list[RecordDict]) -> list[Message]:

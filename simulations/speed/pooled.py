@@ -3,15 +3,15 @@
 import torch
 from torch import nn
 
-from simulations.speed.race import Clock, Lap, Race, accuracy
+from simulations.speed.workload import Clock, Reading, Workload, accuracy
 
 
-def pooled(race: Race, epochs: int, batch_size: int) -> list[Lap]:
+def pooled(workload: Workload, epochs: int, batch_size: int) -> list[Reading]:
     """Train with flwr_vfl's networks and optimiser until the goal, or for `epochs`."""
-    clock, (targets, held_out) = Clock(), race.targets
-    inputs, validation = zip(*map(race.inputs, race.parties), strict=True)
-    bottoms = [race.bottom(*pair) for pair in zip(race.parties, inputs, strict=True)]
-    head = race.head()
+    clock, (targets, held_out) = Clock(), workload.targets
+    inputs, validation = zip(*map(workload.inputs, workload.parties), strict=True)
+    bottoms = [workload.bottom(*pair) for pair in zip(workload.parties, inputs, strict=True)]
+    head = workload.head()
     optimizer = torch.optim.Adam(nn.ModuleList([*bottoms, head]).parameters(), 3e-3, fused=True)
     for epoch in range(epochs + 1):
         for batch in torch.randperm(len(targets)).split(batch_size) if epoch else ():
@@ -21,6 +21,6 @@ def pooled(race: Race, epochs: int, batch_size: int) -> list[Lap]:
             optimizer.step()
         with torch.no_grad():
             blocks = [bottom(rows) for bottom, rows in zip(bottoms, validation, strict=True)]
-        if clock.lap(accuracy(head, blocks, held_out)).accuracy >= race.goal:
+        if clock.read(accuracy(head, blocks, held_out)).accuracy >= workload.goal:
             break
-    return clock.laps
+    return clock.readings

@@ -1,4 +1,4 @@
-"""flwr_vfl as a contestant, with its defaults."""
+"""flwr_vfl with its defaults, as one of the methods compared."""
 
 import contextlib
 
@@ -9,7 +9,7 @@ from flwr_vfl import Hook, HookContext, Job
 from flwr_vfl.hooks.server import Blocks
 from flwr_vfl.jobs.job import strategy_of
 from flwr_vfl.jobs.simulation import local_grid, party_node
-from simulations.speed.race import Clock, Lap, Race, accuracy
+from simulations.speed.workload import Clock, Reading, Workload, accuracy
 
 
 class _GoalReachedError(Exception):
@@ -28,13 +28,13 @@ class _Observer(Hook):
         return embeddings
 
 
-def undefended(race: Race, job: Job, grid: Grid | None = None) -> list[Lap]:
+def undefended(workload: Workload, job: Job, grid: Grid | None = None) -> list[Reading]:
     """Train `job` until the goal, on `grid` or in process.
 
-    A lap's exchanges include greeting, matching, and the one still needed to freeze the parties.
+    The exchanges include ``Hello``, ``Match``, and the ``Finish`` that is still to come.
     """
-    clock, observer, head = Clock(), _Observer(), race.head()
-    job = Job.parse(dict(job) | {"hooks": [lambda: observer], "defense": "none"}, "the race")
+    clock, observer, head = Clock(), _Observer(), workload.head()
+    job = Job.parse(dict(job) | {"hooks": [lambda: observer], "defense": "none"}, "the benchmark")
     grid = grid or local_grid([party_node(job, name, resident=True) for name in job.names])
     strategy = strategy_of(job)
 
@@ -44,9 +44,9 @@ def undefended(race: Race, job: Job, grid: Grid | None = None) -> list[Lap]:
             assert observer.context.targets is not None
             head.load_state_dict(weights.to_torch_state_dict())
             score = accuracy(head, list(observer.blocks.values()), observer.context.targets)
-        if clock.lap(score, strategy.exchanges + 1).accuracy >= race.goal:
+        if clock.read(score, strategy.exchanges + 1).accuracy >= workload.goal:
             raise _GoalReachedError
 
     with contextlib.suppress(_GoalReachedError):
         strategy.start(grid, num_rounds=job.rounds, evaluate_fn=judge)
-    return clock.laps
+    return clock.readings

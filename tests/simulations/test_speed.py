@@ -8,7 +8,7 @@ from simulations.speed import full_batch
 from simulations.speed.__main__ import main
 from simulations.speed.pooled import pooled
 from simulations.speed.product import undefended
-from simulations.speed.race import Race
+from simulations.speed.workload import Workload
 
 
 @pytest.fixture
@@ -21,20 +21,20 @@ def folder(digits, tmp_path):
 
 def test_the_full_batch_protocol_learns_as_pooled_full_batch_training(folder, monkeypatch):
     monkeypatch.setattr(full_batch, "_LEARNING_RATE", 3e-3)
-    race, app = Race.on(folder, 0.6, 0), ClientApp()
-    full_batch.add_party_handlers(app, race)
-    laps = full_batch.full_batch(race, LocalGrid(app, 4), 50)
+    workload, app = Workload.on(folder, 0.6, 0), ClientApp()
+    full_batch.add_party_handlers(app, workload)
+    readings = full_batch.full_batch(workload, LocalGrid(app, 4), 50)
 
-    assert laps[-2].accuracy < 0.6 <= laps[-1].accuracy
-    assert laps[-1].exchanges == 2 * (len(laps) - 1) + 1
-    expected = [lap.accuracy for lap in pooled(race, 50, 10_000)]
-    assert [lap.accuracy for lap in laps] == pytest.approx(expected, abs=0.02)
+    assert readings[-2].accuracy < 0.6 <= readings[-1].accuracy
+    assert readings[-1].exchanges == 2 * (len(readings) - 1) + 1
+    expected = [reading.accuracy for reading in pooled(workload, 50, 10_000)]
+    assert [reading.accuracy for reading in readings] == pytest.approx(expected, abs=0.02)
 
 
 def test_our_exchanges_are_counted_as_a_finished_training_counts_them(folder, quick):
-    race = Race.on(folder, 0.3, 0)
-    _, reached = undefended(race, Job.parse(race.keys(folder / "race"), "the test"))
-    whole = train(**race.keys(folder / "whole", defense="none", rounds=1))
+    workload = Workload.on(folder, 0.3, 0)
+    _, reached = undefended(workload, Job.parse(workload.keys(folder / "workload"), "the test"))
+    whole = train(**workload.keys(folder / "whole", defense="none", rounds=1))
 
     assert reached.exchanges == whole["exchanges"]
     assert reached.accuracy == pytest.approx(whole["validation"]["accuracy"], abs=0.1)

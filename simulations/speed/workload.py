@@ -1,4 +1,4 @@
-"""What all contestants share: the rows, the networks, the goal and the clock."""
+"""What all methods share: the rows, the networks, the goal and the clock."""
 
 import functools
 import time
@@ -16,7 +16,7 @@ from flwr_vfl.models.heads import mlp_head
 
 
 @dataclass(frozen=True)
-class Race:
+class Workload:
     """A federation of ``.npz`` parties that hold every row, and the accuracy to reach on it.
 
     Attributes
@@ -31,7 +31,7 @@ class Race:
     seed: int
 
     @classmethod
-    def on(cls, folder: Path, goal: float, seed: int) -> "Race":
+    def on(cls, folder: Path, goal: float, seed: int) -> "Workload":
         """Split the rows in `folder` as a default training would: 70%, 10% and 20%."""
         labels = pd.read_csv(folder / "labels.csv", dtype={"id": str})
         place = np.random.default_rng(seed).permutation(len(labels)) / len(labels)
@@ -78,8 +78,8 @@ class Race:
 
 
 @dataclass(frozen=True)
-class Lap:
-    """Where a contestant stood after an epoch. `cpu_seconds` are this process's alone."""
+class Reading:
+    """Where a method stood after an epoch. `cpu_seconds` are this process's alone."""
 
     accuracy: float
     exchanges: float
@@ -89,18 +89,18 @@ class Lap:
 
 @dataclass
 class Clock:
-    """Notes one contestant's laps. The first is taken before any training of the bottoms."""
+    """Notes one method's readings. The first is taken before any training of the bottoms."""
 
-    laps: list[Lap] = field(default_factory=list)
+    readings: list[Reading] = field(default_factory=list)
     _began: tuple[float, float] = field(
         default_factory=lambda: (time.perf_counter(), time.process_time())
     )
 
-    def lap(self, accuracy: float, exchanges: int = 0) -> Lap:
-        """Note and return a lap."""
+    def read(self, accuracy: float, exchanges: int = 0) -> Reading:
+        """Note and return a reading."""
         wall, cpu = time.perf_counter() - self._began[0], time.process_time() - self._began[1]
-        self.laps.append(Lap(accuracy, exchanges, wall, cpu))
-        return self.laps[-1]
+        self.readings.append(Reading(accuracy, exchanges, wall, cpu))
+        return self.readings[-1]
 
 
 @torch.no_grad()
