@@ -102,8 +102,15 @@ class AdditiveHead(Head):
         """The fewest and the most points that each party can add, ``[parties, scores]``."""
         return self.table[:, :, 0], self.table[:, :, -1]
 
-    def fit(self, train: Examples, validation: Examples, generator: torch.Generator) -> None:
-        """Fit the tables by penalised maximum likelihood, which also calibrates the model."""
+    def fit(
+        self,
+        train: Examples,
+        validation: Examples,
+        generator: torch.Generator,
+        *,
+        calibrate: bool = False,
+    ) -> None:
+        """Fit the tables by penalised maximum likelihood. `calibrate` is that of `backfit`."""
         if len(train.targets) > _MOST_ROWS:
             train = train.take(torch.randperm(len(train.targets), generator=generator)[:_MOST_ROWS])
         if any(isinstance(layer, nn.Linear) for layer in self.projections):
@@ -117,7 +124,8 @@ class AdditiveHead(Head):
         tables = [self._empty_table(scores[:, p, o], mask[:, p], p, o) for p, o in places]
         targets = encode_targets(self.task, train.targets).double().cpu().numpy()
         weights = np.ones(len(targets)) if train.weights is None else train.weights.cpu().numpy()
-        self.base.copy_(torch.from_numpy(backfit(tables, self.task, targets, weights)))
+        base = backfit(tables, self.task, targets, weights, calibrate=calibrate)
+        self.base.copy_(torch.from_numpy(base))
         for place, table in zip(places, tables, strict=True):
             padding = 0, _KNOTS - len(table.knots)
             self.knots[place] = torch.from_numpy(np.pad(table.knots, padding, "edge"))

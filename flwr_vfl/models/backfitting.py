@@ -13,6 +13,9 @@ Floats = NDArray[np.floating]
 _MOST_PASSES, _TOLERANCE, _LONGEST_STEP = 60, 2e-4, 1.0
 # Precisions of the priors: a slope is about 1, and an absent party's points about its mean.
 _SLOPE_PRIOR, _ABSENT_PRIOR = 1.0, 25.0
+_BINS, _BIN_PRIOR, _PRESSURE = 20, 5.0, 1.5
+# A misfit counts if it is this large on average, and its χ² over the bins is beyond chance.
+_TOLERATED_ERROR, _CHANCE_CHI_SQUARED = 0.01, 45.0
 
 
 @dataclass
@@ -74,8 +77,21 @@ class Table:
         return line + trust * (wanted - line), precision + 1 / max(variance, 1e-4)
 
 
-def backfit(tables: Sequence[Table], task: Task, targets: Floats, weights: Floats) -> Floats:
-    """Fit the `tables` to `targets` ``[rows, scores]``, and return the base points ``[scores]``."""
+def backfit(
+    tables: Sequence[Table],
+    task: Task,
+    targets: Floats,
+    weights: Floats,
+    *,
+    calibrate: bool = False,
+) -> Floats:
+    """Fit the `tables` to `targets` ``[rows, scores]``, and return the base points ``[scores]``.
+
+    Where the parties' evidence does not simply add up, even the most likely tables give a binary
+    task's probabilities a bias that depends on their size. No curve can be applied afterwards,
+    since the points must sum to the log-odds. With `calibrate`, such a fit goes on under a penalty
+    on that bias, which costs a little of the ranking.
+    """
     from scipy.special import expit, softmax
 
     mean = np.average(targets, axis=0, weights=weights)
@@ -83,28 +99,54 @@ def backfit(tables: Sequence[Table], task: Task, targets: Floats, weights: Float
     base = mean if task.is_regression else np.log(share / (1 - share * (task.kind == "binary")))
     scores = np.tile(base, (len(targets), 1))
 
-    def derivatives(output: int) -> tuple[Floats, Floats]:
+    def derivatives(output: int, pressure: float = 0.0) -> tuple[Floats, Floats]:
         if task.is_regression:
             errors = scores[:, output] - targets[:, output]
             precision = weights / max(float(np.average(errors**2, weights=weights)), 1e-6)
             return precision * errors, precision
         chance = expit(scores[:, 0]) if task.kind == "binary" else softmax(scores, 1)[:, output]
-        return weights * (chance - targets[:, output]), weights * chance * (1 - chance)
+        gradient, curvature = (
+            weights * (chance - targets[:, output]),
+            weights * chance * (1 - chance),
+        )
+        if pressure:
+            bins = _bins(chance)
+            bias = np.bincount(bins, gradient) / (np.bincount(bins, curvature) + _BIN_PRIOR)
+            return gradient + pressure * curvature * bias[bins], (1 + pressure) * curvature
+        return gradient, curvature
 
-    for _ in range(_MOST_PASSES):
-        before = scores.copy()
-        for table in tables:
-            scores[:, table.output] += table.improve(*derivatives(table.output))[table.levels]
-        for output in range(len(base)):
-            gradient, curvature = derivatives(output)
-            step = float(np.clip(gradient.sum() / (curvature.sum() + 1e-9), -1, 1))
-            base[output] -= step
-            scores[:, output] -= step
-        if np.abs(scores - before).mean() < _TOLERANCE:
-            break
+    def converge(pressure: float) -> None:
+        for _ in range(_MOST_PASSES):
+            before = scores.copy()
+            for table in tables:
+                change = table.improve(*derivatives(table.output, pressure))
+                scores[:, table.output] += change[table.levels]
+            for output in range(len(base)):
+                gradient, curvature = derivatives(output, pressure)
+                step = float(np.clip(gradient.sum() / (curvature.sum() + 1e-9), -1, 1))
+                base[output] -= step
+                scores[:, output] -= step
+            if np.abs(scores - before).mean() < _TOLERANCE:
+                break
+
+    converge(0.0)
+    if calibrate and task.kind == "binary" and _is_biased(expit(scores[:, 0]), targets, weights):
+        converge(_PRESSURE)
     for table in tables:
         base[table.output] += table.centre()
     return np.asarray(base)
+
+
+def _is_biased(chance: Floats, targets: Floats, weights: Floats) -> bool:
+    bins = _bins(chance)
+    gaps = np.bincount(bins, weights * (chance - targets[:, 0]))
+    variances = np.bincount(bins, weights**2 * chance * (1 - chance)) + 1
+    is_large = np.abs(gaps).sum() > _TOLERATED_ERROR * weights.sum()
+    return bool(is_large and (gaps**2 / variances).sum() > _CHANCE_CHI_SQUARED)
+
+
+def _bins(chance: Floats) -> NDArray[np.intp]:
+    return np.minimum(chance * _BINS, _BINS - 1).astype(np.intp)
 
 
 def _shortened(step: Floats) -> Floats:

@@ -11,7 +11,7 @@ from flwr_vfl import storage
 from flwr_vfl.data.labels.splitting import TEST, TRAIN, VALIDATION
 from flwr_vfl.hooks.server import Blocks, HookContext, join
 from flwr_vfl.models.additive import AdditiveHead
-from flwr_vfl.models.calibration import fit_top
+from flwr_vfl.models.calibration import fit_rescaling, fit_top, rescale
 from flwr_vfl.models.heads import Examples, fit_head, head_inputs
 from flwr_vfl.models.passes import forward_frozen
 from flwr_vfl.models.task import rows_of
@@ -88,20 +88,18 @@ def fit_final(model: ServerModel, data: Embedded, key: bytes, *, refit: bool) ->
     features = join(
         pipeline.before_head(pipeline.on_embeddings(known.blocks, context), context)
     ).detach()
+    examples = Examples(features, known.targets, context.mask, known.weights)
     if refit:
-        examples = Examples(features, known.targets, context.mask, known.weights)
         train = examples.take(context.available.any(1) & ~context.is_validation)
         validation = examples.take(context.is_validation)
         if isinstance(model.head, AdditiveHead):
-            model.head.fit(train, validation, derive_generator(key, "head"))
+            model.head.fit(train, validation, derive_generator(key, "head"), calibrate=True)
         else:
             fit_head(model.head, model.task, train, validation, derive_generator(key, "head"))
     model.head.requires_grad_(False).eval()
-    model.tensors = {name: value for name, value in model.tensors.items() if name != "top"}
-    if model.task.kind == "binary" and not isinstance(model.head, AdditiveHead):
-        scores = forward_frozen(model.head, *head_inputs(model.head, features, context.mask))
-        if (fitted := fit_top(scores, known.targets, known.weights)) is not None:
-            model.tensors["top"] = fitted.to(features)
+    model.tensors = {k: v for k, v in model.tensors.items() if k not in ("rescaling", "top")}
+    if not model.task.is_regression:
+        _calibrate(model, examples, context)
     held_out = known.part(VALIDATION) if context.is_validation.any() else known
     calibration = model.context(
         "calibrate",
@@ -115,3 +113,25 @@ def fit_final(model: ServerModel, data: Embedded, key: bytes, *, refit: bool) ->
     with torch.no_grad():
         model.scores(held_out.blocks, calibration)
     return context
+
+
+def _calibrate(model: ServerModel, known: Examples, context: HookContext) -> None:
+    """Correct the fitted head's probabilities, where the validation rows show that they are off."""
+    head, held_out = model.head, context.is_validation
+    scores = forward_frozen(head, *head_inputs(head, known.features, known.mask))
+    rows = scores[held_out], known.targets[held_out], rows_of(known.weights, held_out)
+    # Points must sum to the log-odds and stay within their bounds, so only their base may move.
+    rescaling = fit_rescaling(model.task, *rows, keep_slope=isinstance(head, AdditiveHead))
+    if rescaling is not None:
+        context.findings["calibration"] = {
+            "slope": float(rescaling[0]),
+            "shift": float(rescaling[1]),
+        }
+        if isinstance(head, AdditiveHead):
+            head.base += float(rescaling[1])
+        else:
+            model.tensors["rescaling"] = rescaling.to(scores)
+            scores = rescale(scores, rescaling)
+    has_top = model.task.kind == "binary" and not isinstance(head, AdditiveHead)
+    if has_top and (top := fit_top(scores, known.targets, known.weights)) is not None:
+        model.tensors["top"] = top.to(scores)

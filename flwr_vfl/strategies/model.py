@@ -15,7 +15,7 @@ from flwr_vfl.errors import InputError
 from flwr_vfl.hooks.pipeline import Pipeline
 from flwr_vfl.hooks.server import Blocks, HookContext, Phase, join
 from flwr_vfl.models.additive import AdditiveHead
-from flwr_vfl.models.calibration import flatten_top
+from flwr_vfl.models.calibration import flatten_top, rescale
 from flwr_vfl.models.heads import Head, head_inputs, mlp_head
 from flwr_vfl.models.intervals import Interval, exact_interval
 from flwr_vfl.models.passes import check_trainable, output_width
@@ -138,8 +138,8 @@ class ServerModel:
     ----------
     tensors : dict
         ``baseline``, the scores of a row that nobody holds; ``scale``, the mean and deviation of
-        regression targets; any ``top`` for `flatten_top`; and under ``own/`` the bottom for
-        the label holder's own features.
+        regression targets; any ``rescaling`` for `rescale` and ``top`` for `flatten_top`; and under
+        ``own/`` the bottom for the label holder's own features.
     """
 
     manifest: Manifest
@@ -191,6 +191,8 @@ class ServerModel:
         features = self.pipeline.before_head(self.pipeline.on_embeddings(blocks, context), context)
         nobody = ~context.available.any(1, keepdim=True)
         scores = self.head(*head_inputs(self.head, join(features), context.mask))
+        if "rescaling" in self.tensors:
+            scores = rescale(scores, self.tensors["rescaling"])
         if "top" in self.tensors:
             scores = flatten_top(scores, self.tensors["top"])
         if not isinstance(self.head, AdditiveHead):

@@ -145,7 +145,7 @@ def test_the_files_of_a_default_training(tmp_path, quick):
             if path.suffix == ".safetensors":
                 with safetensors.safe_open(path, "pt") as file:
                     fields = json.loads(file.metadata()["flwr_vfl"])
-                    tensors = set(file.keys()) - {"regularised", "top"}
+                    tensors = set(file.keys()) - {"regularised", "rescaling", "top"}
             elif path.name == "manifest.json":
                 fields, tensors = json.loads(path.read_text()), []
             else:
