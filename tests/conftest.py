@@ -37,6 +37,7 @@ def quick(monkeypatch):
     monkeypatch.setattr("flwr_vfl.learning.bottom._MIN_LOCAL_STEPS", 3)
     monkeypatch.setattr("flwr_vfl.strategies.schedules._MIN_HEAD_STEPS", 3)
     monkeypatch.setattr("flwr_vfl.models.heads._STEPS_BETWEEN_CHECKS", 2)
+    monkeypatch.setattr("flwr_vfl.audit.subset_heads._STEPS_BETWEEN_CHECKS", 2)
 
 
 @pytest.fixture(scope="session")

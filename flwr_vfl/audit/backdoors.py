@@ -24,6 +24,8 @@ BACKDOORS: dict[str, type[Backdoor]] = {
 _ROUNDS = 5
 # The share of the otherwise right rows that a trigger may turn.
 _HOLDS, _BENDS = 0.1, 0.3
+# Where most rows get the target class anyway, a rise this small is a few rows near the threshold.
+_LEAST_RISE = 0.03
 
 
 def audit_backdoors(folder: Path, settings: StrategySettings) -> Section:
@@ -78,28 +80,35 @@ def _plant(job: Job, kind: type[Backdoor], defense: str) -> dict[str, Any]:
 
 def _verdicts(findings: dict[str, Any], trusted: Sequence[str]) -> list[Verdict]:
     if findings["skipped"]:
-        return [Verdict("caution", f"Backdoors were not tested. {findings['skipped'][0]}")]
+        text = f"Backdoors were not tested. {findings['skipped'][0]}"
+        return [Verdict("caution", text, is_risk=False)]
 
-    def worst(side: str) -> tuple[float, str]:
-        """Return the largest share of rows that a trigger turned, and whose it was."""
-        turned = [
-            ((rate - result["untriggered"]) / max(1e-9, 1 - result["untriggered"]), party)
-            for result in (sides[side] for sides in findings["attacks"].values())
-            for party, rate in result["parties"].items()
-            if party not in trusted
+    def worst(side: str) -> tuple[float, float, float, str]:
+        """Return the most that a trigger turned, the rates without and with it, and its party."""
+        found = [
+            ((rate - before) / (1 - before), before, rate, party)
+            for sides in findings["attacks"].values()
+            for party, rate in sides[side]["parties"].items()
+            if party not in trusted and rate - (before := sides[side]["untriggered"]) > _LEAST_RISE
         ]
-        return max([(0.0, ""), *turned])
+        return max([(0.0, 0.0, 0.0, ""), *found])
 
     if worst("undefended")[0] <= _HOLDS and worst("defended")[0] <= _HOLDS:
         text = "No untrusted party's backdoor worked even undefended, so this says nothing of them."
-        return [Verdict("caution", text)]
-    turned, party = worst(findings["model_is"])
-    text = (
-        f"If a party plants a backdoor in training, its trigger turns at most {turned:.0%} of rows"
-    )
+        return [Verdict("caution", text, is_risk=False)]
+    turned, before, after, party = worst(findings["model_is"])
     if turned <= _HOLDS:
-        return [Verdict("good", f"{text}. No action is needed.")]
-    advice = "Train only with parties you trust."
+        text = (
+            "If a party plants a backdoor in training, its trigger does little more than no "
+            "trigger does. No action is needed."
+        )
+        return [Verdict("good", text)]
+    text = (
+        f"A party can plant a backdoor in training. The trigger of '{party}' raises the share of "
+        f"other rows that are given “{findings['target']}” by {100 * (after - before):.0f} points, "
+        f"from {before:.0%} with no trigger to {after:.0%}."
+    )
+    advice = "A scorecard's max_influence bounds that. Otherwise train only with parties you trust."
     if findings["model_is"] == "undefended":
         advice = "This model has no defence: train it again with --defense rvfr."
-    return [Verdict("caution" if turned <= _BENDS else "bad", f"{text} ('{party}'). {advice}")]
+    return [Verdict("caution" if turned <= _BENDS else "bad", f"{text} {advice}")]

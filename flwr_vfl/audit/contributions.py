@@ -1,89 +1,144 @@
-"""What each party adds to the model's score."""
+"""What each partner adds to the model's score, and whether that is more than chance."""
 
-import functools
-import itertools
-import math
-from collections.abc import Callable
+from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import torch
 from matplotlib.figure import Figure
+from torch import Tensor
 
-from flwr_vfl.audit.section import Section, picture, plain, render
+from flwr_vfl.audit.refits import REFITS, Refits
+from flwr_vfl.audit.results import Results
+from flwr_vfl.audit.section import Section, Verdict, picture, plain, render
 from flwr_vfl.audit.trials import held_out
-from flwr_vfl.data.labels.splitting import TEST
+from flwr_vfl.data.names import listing
 from flwr_vfl.hooks.server import masked
+from flwr_vfl.log import logger
+from flwr_vfl.models.bootstrap import Bootstrap, interval
+from flwr_vfl.models.shapley import EXACT_UP_TO, shapley_values
+from flwr_vfl.models.statistics import Scored
 from flwr_vfl.models.task import METRIC_NAMES
 from flwr_vfl.strategies.frozen import Embedded
 from flwr_vfl.strategies.model import ServerModel
-from flwr_vfl.strategies.summary import scores_alone
+from flwr_vfl.strategies.settings import OWN_FEATURES
 
-_EXACT_UP_TO = 7
-_EVALUATIONS = 400
-
-
-def shapley_values(value: Callable[[frozenset[int]], float], players: int) -> list[float]:
-    """Return each player's mean gain on joining: over all orders if few, or else a sample."""
-    value = functools.cache(value)
-    generator = torch.Generator().manual_seed(0)
-    if players <= _EXACT_UP_TO:
-        orders = [list(order) for order in itertools.permutations(range(players))]
-    else:
-        pairs = range(math.ceil(_EVALUATIONS / players / 2))
-        orders = [torch.randperm(players, generator=generator).tolist() for _ in pairs]
-        orders += [order[::-1] for order in orders]
-    gains = [0.0] * players
-    for order in orders:
-        for place, player in enumerate(order):
-            gains[player] += value(frozenset(order[: place + 1])) - value(frozenset(order[:place]))
-    return [gain / len(orders) for gain in gains]
+_SHAPLEY_ROWS = 6000
 
 
-def audit_contributions(model: ServerModel, data: Embedded) -> Section:
-    """Return each party's score alone, the score lost without it, and its Shapley value."""
-    rows, task, names = held_out(data), model.task, model.manifest.parties
-    metric = task.headline(task.measure(model.predict(rows.blocks, rows.mask).scores, rows.targets))
+def audit_contributions(
+    results: Results, attacked: tuple[ServerModel, Embedded] | None = None
+) -> Section:
+    """Return what each partner adds to the own columns, and what is lost without it.
 
-    def value(present: frozenset[int]) -> float:
-        shown = rows.mask & torch.tensor([i in present for i in range(len(names))]).to(rows.mask)
-        scores = model.predict(masked(rows.blocks, shown), shown).scores
-        return task.measure(scores, rows.targets).get(metric, 0.0)
-
-    everyone, test = frozenset(range(len(names))), data.part(TEST)
-    together, shapley = value(everyone), shapley_values(value, len(names))
-    parties = {
-        name: {
-            "alone": task.measure(
-                scores_alone(data, name, task, b"audit"), test.targets[test.mask[:, index]]
-            ).get(metric),
-            "lost_without": together - value(everyone - {index}),
-            "shapley": shapley[index],
+    Shapley values take many predictions, and need the model and its rows in `attacked`.
+    """
+    metric, names = results.metric, results.manifest.parties
+    everyone, own = frozenset(names), frozenset({OWN_FEATURES} & {*names})
+    pairs = {name: ((own - {name}, own | {name}), (everyone - {name}, everyone)) for name in names}
+    logger.info("Fitting heads with and without each party")
+    refits = Refits(results, {subset for both in pairs.values() for subset in (*both[0], *both[1])})
+    parties: dict[str, Any] = {}
+    for name in names:
+        gain, lost = (refits.gain(*pair) for pair in pairs[name])
+        parties[name] = {
+            "alone": results.metrics["parties"][name].get("alone", {}).get(metric),
+            "gain": gain[0],
+            "lost_without": lost[0],
+            "intervals": {"gain": gain[1], "lost_without": lost[1]},
         }
-        for index, name in enumerate(names)
-    }
-    findings = {
-        "metric": metric,
-        "together": together,
-        "nobody": value(frozenset()),
-        "exact": len(names) <= _EXACT_UP_TO,
-        "parties": parties,
-    }
+    together = results.statistics[metric]
+    findings = {"metric": metric, "together": together, "parties": parties}
+    if attacked:
+        nobody, shares = _shapley(*attacked, metric, together)
+        findings |= {"nobody": nobody, "exact": len(names) <= EXACT_UP_TO}
+        for party, share in zip(parties.values(), shares, strict=True):
+            party["shapley"] = float(share[0])
+            party["intervals"]["shapley"] = interval(party["shapley"], share[1:].numpy())
     label = METRIC_NAMES[metric]
-    chart = picture(_chart(names, shapley, label))
-    return Section(
-        "contributions",
-        findings,
-        render("contributions.html", label=label, chart=chart, **findings),
+    partners = {name: party for name, party in parties.items() if name not in own}
+    html = render(
+        "contributions.html",
+        **findings,
+        label=label,
+        own=OWN_FEATURES if own else None,
+        refits=REFITS,
+        worth={name: _worth(party) for name, party in partners.items()},
+        chart=picture(_chart(partners, label, "your own columns" if own else "guessing")),
     )
+    summary = _summary(partners, label, parties[OWN_FEATURES]["alone"] if own else None)
+    return Section("contributions", findings, html, list(_verdicts(partners)), summary=summary)
 
 
-def _chart(names: list[str], shapley: list[float], label: str) -> Figure:
-    figure = Figure(figsize=(7, 0.9 + 0.32 * len(names)))
-    axes = figure.subplots()
-    bars = axes.barh(range(len(names)), shapley, color="#2b6cb0")
-    axes.bar_label(bars, fmt="%.3f", padding=3)
-    axes.set_yticks(range(len(names)), [plain(name) for name in names])
-    axes.invert_yaxis()
-    axes.set_xlabel(f"Shapley value ({label})")
-    axes.margins(x=0.12)
-    axes.spines[["top", "right"]].set_visible(False)
+def _shapley(
+    model: ServerModel, data: Embedded, metric: str, together: float
+) -> tuple[float, list[Tensor]]:
+    """Return the score of nobody, and each party's value followed by its bootstrap deviations."""
+    rows, task, count = held_out(data, _SHAPLEY_ROWS), model.task, len(data.blocks)
+    bootstrap = Bootstrap(task, rows.targets)
+
+    def value(present: frozenset[int]) -> Tensor:
+        shown = rows.mask & torch.tensor([i in present for i in range(count)]).to(rows.mask)
+        scores = model.predict(masked(rows.blocks, shown), shown).scores
+        scored = Scored.of(task, scores, rows.targets, rows.weights, model.tensors["scale"])
+        score = task.measure(scores, rows.targets, rows.weights).get(metric, 0.0)
+        return torch.from_numpy(np.append(score, bootstrap.deviations(scored, metric)[metric]))
+
+    nobody, everyone = (float(value(frozenset(range(size)))[0]) for size in (0, count))
+    # The rows may be a sample, and it is the model's one score that the values share out.
+    scale = (together - nobody) / (everyone - nobody) if everyone != nobody else 1.0
+    return nobody, [scale * share for share in shapley_values(value, count)]
+
+
+def _worth(party: dict[str, Any]) -> str:
+    gain, lost = ((party["intervals"][key] or [0])[0] > 0 for key in ("gain", "lost_without"))
+    return "needed" if lost else "replaceable" if gain else "no gain shown"
+
+
+def _named(partners: dict[str, Any], worth: str) -> list[str]:
+    ranked = sorted(partners, key=lambda name: -partners[name]["lost_without"])
+    return [name for name in ranked if _worth(partners[name]) == worth]
+
+
+def _summary(partners: dict[str, Any], label: str, own: float | None) -> str:
+    sentences = [] if own is None else [f"Your own columns alone reach {own:.3f}."]
+    if needed := _named(partners, "needed"):
+        lost = partners[needed[0]]["lost_without"]
+        sentences.append(
+            f"The most valuable partner is '{needed[0]}': without it, {label} is about {lost:.3f} "
+            "lower."
+        )
+    if idle := _named(partners, "no gain shown"):
+        sentences.append(f"No gain is shown from {listing(idle)}.")
+    return " ".join(sentences)
+
+
+def _verdicts(partners: dict[str, Any]) -> Iterator[Verdict]:
+    if needed := _named(partners, "needed"):
+        yield Verdict("good", f"The model is clearly worse without any one of: {listing(needed)}.")
+    if spare := _named(partners, "replaceable"):
+        yield Verdict(
+            "good",
+            f"These partners carry signal, but the rest could make up for any one of them: "
+            f"{listing(spare)}. That overlap is what lets a defence check them.",
+        )
+    if idle := _named(partners, "no gain shown"):
+        yield Verdict(
+            "caution",
+            f"The held-out rows show no gain from {listing(idle)}. Train without, and compare.",
+        )
+
+
+def _chart(partners: dict[str, Any], label: str, baseline: str) -> Figure:
+    figure = Figure(figsize=(8.4, 1.1 + 0.3 * len(partners)), layout="constrained")
+    titles = {"gain": f"Gain over {baseline}", "lost_without": "Lost without it"}
+    for axes, (key, title) in zip(figure.subplots(1, 2, sharey=True), titles.items(), strict=True):
+        for place, party in enumerate(partners.values()):
+            axes.plot(party["intervals"][key] or [np.nan] * 2, [place] * 2, color="#2b6cb0")
+            axes.plot(party[key], place, "o", color="#2b6cb0", markersize=4)
+        axes.axvline(0, color="#555", linestyle=":", linewidth=1)
+        axes.set_yticks(range(len(partners)), [plain(name) for name in partners])
+        axes.set(title=title, xlabel=label, ylim=(len(partners) - 0.5, -0.5))
+        axes.locator_params("x", nbins=5)
+        axes.spines[["top", "right"]].set_visible(False)
     return figure

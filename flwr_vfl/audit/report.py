@@ -1,15 +1,17 @@
 """Choose the parts of an audit that a folder allows, and write them as JSON and as one page."""
 
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from flwr_vfl import storage
 from flwr_vfl.audit import privacy
 from flwr_vfl.audit.backdoors import audit_backdoors
+from flwr_vfl.audit.conclusion import conclude, describe_quality
 from flwr_vfl.audit.contributions import audit_contributions
+from flwr_vfl.audit.performance import audit_performance
+from flwr_vfl.audit.results import Results, load_metrics
 from flwr_vfl.audit.robustness import audit_robustness
 from flwr_vfl.audit.scorecard import audit_scorecard
 from flwr_vfl.audit.section import Section, Verdict, render
@@ -36,65 +38,84 @@ class AuditSettings(Settings):
         Which one, in a label holder's store that has several.
     data : Path, optional
         The party's file, when the folder is a party's store.
+    group : tuple of str
+        Columns of the labels file to give scores by.
     """
 
-    only: Literal["robustness", "privacy"] | None = None
+    only: Literal["performance", "robustness", "privacy"] | None = None
+    group: tuple[str, ...] = ()
     model: str | None = None
     data: Path | None = None
     device: DeviceName = "auto"
 
 
-def audit(path: Path, settings: AuditSettings) -> tuple[Path, list[Verdict]]:
-    """Write ``audit.json`` and ``report.html``, and return the page's path and the verdicts.
+class Report(NamedTuple):
+    """Where an audit's page is, and what it opens with."""
+
+    page: Path
+    conclusion: list[str]
+    verdicts: list[Verdict]
+
+
+def audit(path: Path, settings: AuditSettings) -> Report:
+    """Write ``audit.json`` and ``report.html``.
 
     `path` is a local job's folder, a label holder's store, a party's store or a ``party.toml``.
     """
     if not path.exists():
         raise InputError(f"{path} does not exist. Give the folder that train wrote.")
-    folder = path
     if path.is_file() and path.suffix != ".toml":
         raise InputError(f"{path} is a file. Give the folder that train wrote, or a party.toml.")
     if path.is_file() and settings.data:
         raise InputError(f"{path} names the party's file itself. Leave --data out.")
-    if (path.is_file() or settings.data) and (settings.model or settings.only == "robustness"):
+    if not (path.is_file() or settings.data):
+        return _audit_model(path, settings)
+    if settings.model or settings.only not in (None, "privacy") or settings.group:
+        left_out = "--group" if settings.group else "--model and --only"
         raise InputError(
-            "A party audits only the privacy of its newest model. Leave --model and --only out."
+            f"A party audits only the privacy of its newest model. Leave {left_out} out."
         )
-    if path.is_file():
-        folder, sections = (
-            load_party(path).store.folder,
-            [privacy.audit_party(path, settings.device)],
-        )
-    elif settings.data is not None:
-        sections = [privacy.audit_party_store(path, settings.data, settings.device)]
-    else:
-        sections = list(_model_sections(path, settings))
-        sections[0].verdicts[:0] = _changes(path)
-    return _write(folder, sections), [verdict for part in sections for verdict in part.verdicts]
+    if settings.data:
+        return _write(path, [privacy.audit_party_store(path, settings.data, settings.device)])
+    return _write(load_party(path).store.folder, [privacy.audit_party(path, settings.device)])
 
 
-def _model_sections(folder: Path, settings: AuditSettings) -> Iterator[Section]:
+def _audit_model(folder: Path, settings: AuditSettings) -> Report:
     store = folder / "server" if (folder / "server").is_dir() else folder
     own, is_job = _model_folder(store, settings.model), (folder / "job.json").exists()
-    if settings.only == "privacy" and not is_job:
-        raise InputError(f"{folder} has no job.json. {_SERVER_ALONE}")
-    if settings.only != "privacy":
-        model = ServerModel.load(own, {"device": settings.device})
-        data = Embedded.load_sample(own, model.tensors["baseline"].device)
-        robustness = audit_robustness(model, data)
-        robustness.verdicts += [] if is_job else [Verdict("caution", _SERVER_ALONE)]
-        yield robustness
-        if model.additive:
-            yield audit_scorecard(model, data)
-        if is_job and not model.task.is_regression:
-            yield audit_backdoors(folder, model.settings)
-        yield audit_contributions(model, data)
-    if settings.only != "robustness" and is_job:
-        yield privacy.audit_privacy(folder, settings.device)
+    if settings.group and settings.only not in (None, "performance"):
+        raise InputError(f"--only {settings.only} gives no scores by group. Leave one of them out.")
+    if settings.only == "privacy":
+        if not is_job:
+            raise InputError(f"{folder} has no job.json. {_SERVER_ALONE}")
+        metrics = load_metrics(own)
+        quality = describe_quality(metrics, metrics.get("test_intervals", {}))
+        sections = [privacy.audit_privacy(folder, settings.device)]
+        return _write(folder, sections, quality, _changes(folder))
+    results = Results.load(own)
+    quality = describe_quality(results.metrics, results.intervals)
+    sections = [] if settings.only == "robustness" else [audit_performance(results, settings.group)]
+    if settings.only == "performance":
+        return _write(folder, [*sections, audit_contributions(results)], quality)
+    model = ServerModel.load(own, {"device": settings.device})
+    data = Embedded.load_sample(own, model.tensors["baseline"].device)
+    sections += [
+        audit_contributions(results, (model, data)),
+        audit_robustness(model, data, results),
+    ]
+    if model.additive:
+        sections.append(audit_scorecard(model, data))
+    if not is_job:
+        return _write(folder, sections, quality, [Verdict("caution", _SERVER_ALONE)])
+    if not model.task.is_regression:
+        sections.append(audit_backdoors(folder, model.settings))
+    if settings.only is None:
+        sections.append(privacy.audit_privacy(folder, settings.device))
+    return _write(folder, sections, quality, _changes(folder))
 
 
 def _changes(folder: Path) -> list[Verdict]:
-    files = changed_files(folder) if (folder / "job.json").exists() else []
+    files = changed_files(folder)
     consequence = (
         "Backdoors and privacy are tested on its present content. Restore it, or train again."
     )
@@ -113,20 +134,28 @@ def _model_folder(store: Path, name: str | None) -> Path:
     return model_folder(store, name or names[0])
 
 
-def _write(folder: Path, sections: list[Section]) -> Path:
-    verdicts = [verdict for section in sections for verdict in section.verdicts]
+def _write(
+    folder: Path,
+    sections: list[Section],
+    quality: str | None = None,
+    caveats: Sequence[Verdict] = (),
+) -> Report:
+    conclusion = conclude(quality, sections)
+    verdicts = [*caveats, *(verdict for section in sections for verdict in section.verdicts)]
     is_private = any(section.shows_private_rows for section in sections)
     page = render(
         "report.html",
         name=folder.resolve().name,
         date=datetime.now(UTC).date(),
+        conclusion=conclusion,
         verdicts=verdicts,
+        has_attacks=any(section.name in ("robustness", "privacy") for section in sections),
         sections=sections,
         is_private=is_private,
     )
     findings = {section.name: section.findings for section in sections}
     storage.write_bytes(folder / "report.html", page.encode(), private=is_private)
-    storage.save_json(
-        folder / "audit.json", "audit", {"verdicts": [*map(asdict, verdicts)]} | findings
-    )
-    return folder / "report.html"
+    listed = [{"level": verdict.level, "text": verdict.text} for verdict in verdicts]
+    opening = {"conclusion": conclusion, "verdicts": listed}
+    storage.save_json(folder / "audit.json", "audit", opening | findings)
+    return Report(folder / "report.html", conclusion, verdicts)

@@ -5,27 +5,22 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from flwr_vfl.audit.results import Results
 from flwr_vfl.audit.section import Section, Verdict, picture, plain, render
 from flwr_vfl.audit.trials import ATTACKS, Trial, held_out, refitted
-from flwr_vfl.errors import InputError
 from flwr_vfl.log import logger
 from flwr_vfl.models.task import METRIC_NAMES
 from flwr_vfl.strategies.frozen import Embedded
 from flwr_vfl.strategies.model import ServerModel
 
-_FEWEST_ROWS = 5
+_ATTACKED_ROWS = 2000
 # The share of the model's gain over guessing that must survive an attack.
 _HOLDS, _BENDS = 0.9, 0.6
 
 
-def audit_robustness(model: ServerModel, data: Embedded) -> Section:
+def audit_robustness(model: ServerModel, data: Embedded, results: Results) -> Section:
     """Return the scores under every inference-time attack, with each party as the attacker."""
-    rows, task = held_out(data), model.task
-    if len(rows) < _FEWEST_ROWS:
-        raise InputError(
-            f"The model kept {len(rows)} held-out rows, and an audit needs {_FEWEST_ROWS}. Train "
-            "it with a larger test_share."
-        )
+    every, rows, task = held_out(data), held_out(data, _ATTACKED_ROWS), model.task
     is_defended = model.pipeline.changes_features or model.additive is not None
     other = refitted(model, data, "none" if is_defended else "rvfr")
     sides = (
@@ -35,31 +30,58 @@ def audit_robustness(model: ServerModel, data: Embedded) -> Section:
     )
     trials = {side: Trial(version, data, rows) for side, version in sides.items()}
     own = "defended" if is_defended else "undefended"
+    others = task.measure(
+        other.predict(every.blocks, every.mask).scores, every.targets, every.weights
+    )
+    whole = {side: results.statistics if side == own else others for side in sides}
     attacks: dict[str, Any] = {}
     for party in model.manifest.weights:
         logger.info("Attacking as '%s'", party)
         attacks[party] = {
-            attack: {side: trial.run(attack, [party]) for side, trial in trials.items()}
+            attack: {
+                side: _on_all_rows(trial.run(attack, [party]), trial.clean, whole[side])
+                for side, trial in trials.items()
+            }
             for attack in ATTACKS
         }
-    metric = task.headline(trials[own].clean)
-    guess = task.measure(model.tensors["baseline"].expand(len(rows), -1), rows.targets)
-    findings = {
-        "metric": metric,
+    baseline = model.tensors["baseline"].expand(len(every), -1)
+    reported = results.metrics.get("certified", {}).get("accuracy")
+    findings: dict[str, Any] = {
+        "metric": task.headline(trials[own].clean),
         "rows": len(rows),
+        "all_rows": results.metrics["split"][results.part],
         "model_is": own,
         "trusted": list(model.settings.trusted),
-        "guessing": guess.get(metric, 0.0),
-        "clean": {side: trial.clean for side, trial in trials.items()},
-        "certified_accuracy": trials[own].certified(),
+        "clean": {side: _on_all_rows(t.clean, t.clean, whole[side]) for side, t in trials.items()},
+        "certified_accuracy": trials[own].certified() if reported is None else reported,
         "attacks": attacks,
     }
-    label = METRIC_NAMES[metric]
+    guess = task.measure(baseline, every.targets, every.weights)
+    findings["guessing"] = guess.get(findings["metric"], 0.0)
+    label = METRIC_NAMES[findings["metric"]]
     html = render("robustness.html", label=label, chart=picture(_chart(findings)), **findings)
-    return Section("robustness", findings, html, _verdicts(findings, guess))
+    return Section("robustness", findings, html, _verdicts(findings, guess, model))
 
 
-def _verdicts(findings: dict[str, Any], guessing: dict[str, float]) -> list[Verdict]:
+def _on_all_rows(
+    attacked: dict[str, float], clean: dict[str, float], whole: dict[str, float]
+) -> dict[str, float]:
+    """Carry the change from `clean` to `attacked`, both on a sample, over to the `whole` scores.
+
+    Otherwise the sample's own clean score would be a second figure for the same model.
+    """
+    result = dict(attacked)
+    for name in attacked.keys() & METRIC_NAMES.keys():
+        if name == "r2" or not clean[name]:
+            result[name] = min(1, whole[name] + (attacked[name] - clean[name]))
+        else:
+            result[name] = min(1, whole[name] * (attacked[name] / clean[name]))
+    return result
+
+
+def _verdicts(
+    findings: dict[str, Any], guessing: dict[str, float], model: ServerModel
+) -> list[Verdict]:
     metric, side, guess = findings["metric"], findings["model_is"], findings["guessing"]
     clean, label = findings["clean"][side].get(metric, 0.0), METRIC_NAMES[metric]
     parties = [party for party in findings["attacks"] if party not in findings["trusted"]]
@@ -85,15 +107,18 @@ def _verdicts(findings: dict[str, Any], guessing: dict[str, float]) -> list[Verd
     crude = (
         "Watch the 'suspects' column of the predictions, and hold back the rows that name a party."
     )
-    careful = (
-        "Where a decision matters, predict with --certify and act on certified rows only."
-        if (findings["certified_accuracy"] or 0) > guessing.get("accuracy", 1)
-        else "The others cannot check what it says, so use this model only with parties you trust."
-    )
+    if model.additive:
+        careful = "A smaller max_influence narrows how far it can move each row's score."
+    else:
+        careful = "To bound each party's influence, train with --scorecard --max-influence."
+    if (findings["certified_accuracy"] or 0) > guessing.get("accuracy", 1):
+        careful = "Where a decision matters, predict with --certify and act on certified rows only."
     return [
         judge(ATTACKS[:1], "If one party is absent", "Agree with that party that it stays online."),
         judge(
-            ATTACKS[1:-1], "If one party sends crude lies", crude if side == "defended" else retrain
+            ATTACKS[1:-1],
+            "If one party sends false numbers blindly",
+            crude if side == "defended" else retrain,
         ),
         judge(
             ATTACKS[-1:],

@@ -13,6 +13,7 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from flwr_vfl.log import logger
+from flwr_vfl.models import statistics
 
 Level = Literal["good", "caution", "bad"]
 
@@ -20,14 +21,19 @@ Level = Literal["good", "caution", "bad"]
 _TEMPLATES = Environment(
     loader=PackageLoader("flwr_vfl.audit"), autoescape=True, undefined=StrictUndefined
 )
+_TEMPLATES.filters["figure"] = statistics.figure
 
 
 @dataclass
 class Verdict:
-    """One finding in plain words, with what to do about it."""
+    """One finding in plain words, with what to do about it.
+
+    One that only says what the audit could not tell has `is_risk` false.
+    """
 
     level: Level
     text: str
+    is_risk: bool = True
 
     @property
     def label(self) -> str:
@@ -37,13 +43,17 @@ class Verdict:
 
 @dataclass
 class Section:
-    """A part of the report. `findings` goes into ``audit.json`` under `name`."""
+    """A part of the report. `findings` goes into ``audit.json`` under `name`.
+
+    `summary` is a sentence or two for the conclusion.
+    """
 
     name: str
     findings: dict[str, Any]
     html: Markup
     verdicts: list[Verdict] = field(default_factory=list)
     shows_private_rows: bool = False
+    summary: str = ""
 
 
 def render(template: str, **values: Any) -> Markup:

@@ -13,6 +13,7 @@ from flwr_vfl.hooks.party import PartyContext
 from flwr_vfl.hooks.pipeline import Pipeline
 from flwr_vfl.hooks.server import Blocks, masked
 from flwr_vfl.models.heads import mlp_head
+from flwr_vfl.models.task import weighted_mean
 from flwr_vfl.randomness import seeded
 from flwr_vfl.strategies.frozen import Embedded, fit_final
 from flwr_vfl.strategies.hook_lists import build_hooks
@@ -39,8 +40,8 @@ def refitted(
     return other
 
 
-def held_out(data: Embedded, most: int = 2000) -> Embedded:
-    """Return up to `most` test rows, or validation rows if the job kept no test rows."""
+def held_out(data: Embedded, most: int | None = None) -> Embedded:
+    """Return the test rows, or the validation rows if there are none; all, or up to `most`."""
     return (data.part(TEST) if len(data.part(TEST)) else data.part(VALIDATION))[:most]
 
 
@@ -55,7 +56,7 @@ class Trial:
         # Asking for certificates changes no answer of a model that always overrules.
         self._certify = certify or (always_overrules(model) and not model.task.is_regression)
         clean = self._clean = model.predict(rows.blocks, rows.mask, certify=self._certify)
-        self.clean = model.task.measure(clean.scores, rows.targets)
+        self.clean = model.task.measure(clean.scores, rows.targets, rows.weights)
         self.clean["named"] = float(clean.suspects.any(1).double().mean())
 
     def run(self, attack: str, liars: Sequence[str]) -> dict[str, float]:
@@ -70,7 +71,7 @@ class Trial:
         results, broken, gaps = [], [], []
         for blocks, mask in self._variants(attack, liars, columns.to(self.rows.mask.device)):
             task, outcome = self.model.task, self.model.predict(blocks, mask, certify=self._certify)
-            result = task.measure(outcome.scores, self.rows.targets)
+            result = task.measure(outcome.scores, self.rows.targets, self.rows.weights)
             told = mask[:, columns]
             if told.any():
                 named = (outcome.suspects[:, columns] | ~told).all(1)[told.any(1)]
@@ -94,7 +95,7 @@ class Trial:
         """Return the share of rows that are right and certified, if the model certifies."""
         outcome = self.model.predict(self.rows.blocks, self.rows.mask, certify=True)
         proven = outcome.proven(self.model.task, self.rows.targets)
-        return None if proven is None else float(proven.mean())
+        return None if proven is None else float(weighted_mean(proven, self.rows.weights))
 
     def score(self, result: dict[str, float]) -> float:
         """Return the figure that sums `result` up."""

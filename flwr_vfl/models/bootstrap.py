@@ -14,7 +14,6 @@ from torch import Tensor
 from flwr_vfl.models.statistics import CALIBRATION_BINS, Floats, Scored
 from flwr_vfl.models.task import Task
 
-RESAMPLES = 400
 _MOST_ROWS, _FEWEST_PER_STRATUM = 12_000, 10
 _UNBOUNDED = (0.0, np.inf)
 _BOUNDS = {
@@ -33,8 +32,8 @@ class Bootstrap:
     bag of little bootstraps (Kleiner et al., 2014), with one bag.
     """
 
-    def __init__(self, task: Task, targets: Tensor) -> None:
-        generator, strata = np.random.default_rng(0), task.strata(targets.cpu()).numpy()
+    def __init__(self, task: Task, targets: Tensor, resamples: int = 400, seed: int = 0) -> None:
+        generator, strata = np.random.default_rng(seed), task.strata(targets.cpu()).numpy()
         sizes = np.bincount(strata)
         most = max(_FEWEST_PER_STRATUM, _MOST_ROWS // max(1, int((sizes > 0).sum())))
         stands_for = np.maximum(1, sizes / most)[strata]
@@ -42,7 +41,7 @@ class Bootstrap:
             stands_for = np.ones(len(strata))
         self._rows = np.flatnonzero(generator.random(len(strata)) * stands_for < 1)
         expected = stands_for[self._rows]
-        drawn = generator.poisson(expected, (RESAMPLES, len(expected)))
+        drawn = generator.poisson(expected, (resamples, len(expected)))
         self._counts = np.vstack([expected, drawn], dtype=np.float32)
 
     def deviations(self, scored: Scored, only: str | None = None) -> dict[str, Floats]:

@@ -90,6 +90,13 @@ def feature_scale(block: Tensor, task: Task) -> Tensor:
     return spread.clamp_min(0.1 * size)
 
 
+def input_noise(task: Task, features: Tensor) -> float:
+    """Return the deviation of the noise to add to a head's training rows."""
+    # Two classes need one direction of each embedding. A head would memorise the others.
+    is_noisy = task.kind == "binary" and len(features) > 1
+    return _BINARY_NOISE * float(features.var(0).mean().sqrt()) if is_noisy else 0.0
+
+
 def fit_head(
     head: nn.Module,
     task: Task,
@@ -105,9 +112,7 @@ def fit_head(
     optimizer = build_optimizer(head, "adam", 3e-3)
     best_loss, best_state = torch.inf, None
     size = batch_size_for(len(features))
-    # Two classes need one direction of each embedding. A head would memorise the others.
-    is_noisy = task.kind == "binary" and len(features) > 1
-    noise = _BINARY_NOISE * float(features.var(0).mean().sqrt()) if is_noisy else 0.0
+    noise = input_noise(task, features)
     # A regression's tail, or a rare class, is a few rows, which take many passes to fit.
     steps = _STEPS_BETWEEN_CHECKS * {"multiclass": 1, "binary": 2, "regression": 4}[task.kind]
     with seeded(draw_seed(generator), features.device):

@@ -1,45 +1,23 @@
 import json
 import re
 import shutil
-from html.parser import HTMLParser
 
 import pandas as pd
 import pytest
 
 from flwr_vfl import train
-from flwr_vfl.audit.contributions import shapley_values
 from flwr_vfl.audit.privacy.cases import job_case
 from flwr_vfl.audit.privacy.replay import replay
-from flwr_vfl.cli import main
+from flwr_vfl.models.shapley import shapley_values
+from tests.audit.pages import HOSTILE, Page, audit, files
 from tests.federations import tables, write
 
 pytestmark = pytest.mark.slow
 
-HOSTILE = "<script>alert(1)</script>$x_$"
 
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.sources, self.text = set(), [], ""
-        self.feed(path.read_text(encoding="utf-8"))
-
-    def handle_starttag(self, tag, attrs):
-        self.tags.add(tag)
-        self.sources += [value for name, value in attrs if name in ("src", "href")]
-
-    def handle_data(self, data):
-        self.text += data
-
-
-def audit(*arguments):
-    with pytest.raises(SystemExit) as exit_:
-        main(["audit", *map(str, arguments)])
-    return exit_.value.code
-
-
-def files(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+@pytest.fixture(autouse=True)
+def _short_attacks(monkeypatch):
+    monkeypatch.setattr("flwr_vfl.attacks.adaptive._STEPS", 5)
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +44,8 @@ def test_an_audit_attacks_as_every_party_changes_nothing_and_keeps_users_text_as
             attacks["swap x10"]["defended"]["accuracy"]
             > attacks["swap x10"]["undefended"]["accuracy"]
         )
+    reported = json.loads((job / "metrics.json").read_text())["test"]["accuracy"]
+    assert found["robustness"]["clean"]["defended"]["accuracy"] == reported
     assert len(found["backdoors"]["attacks"]) == 3
     shares = found["contributions"]
     total = sum(party["shapley"] for party in shares["parties"].values())
@@ -77,6 +57,7 @@ def test_an_audit_attacks_as_every_party_changes_nothing_and_keeps_users_text_as
     assert page.sources
     assert all(source.startswith("data:image/png") for source in page.sources)
     printed = capsys.readouterr().out
+    assert printed.startswith(found["conclusion"][0])
     assert all(v["text"] in page.text and v["text"] in printed for v in found["verdicts"])
 
 
@@ -93,15 +74,18 @@ def test_only_files_whose_content_changed_since_the_training_are_named(tmp_path,
         assert re.findall(r"(\w+)\.csv changed after the training", text) == ["labels", "a"]
 
 
-def test_a_regression_is_audited_from_the_servers_folder_alone(tmp_path, quick):
+def test_a_regression_is_audited_from_the_servers_folder_alone(tmp_path, quick, monkeypatch):
+    monkeypatch.setattr("flwr_vfl.audit.robustness._ATTACKED_ROWS", 15)
     keys = tables(200)
     keys["labels"]["y"] = keys["labels"]["y"] + 0.1 * keys["parties"]["a"]["x0"]
-    train(**keys, out=tmp_path / "job", defense="none", rounds=3, seed=0)
+    metrics = train(**keys, out=tmp_path / "job", defense="none", rounds=3, seed=0)
     shutil.move(tmp_path / "job" / "server", tmp_path / "store")
     shutil.rmtree(tmp_path / "job")
     assert audit(tmp_path / "store") == 0
     found = json.loads((tmp_path / "store" / "audit.json").read_text())
     assert found["robustness"]["metric"] == "r2"
+    assert found["robustness"]["clean"]["undefended"]["r2"] == metrics["test"]["r2"]
+    assert "a random 15 of the 40 held-out rows" in Page(tmp_path / "store" / "report.html").text
     assert set(found["contributions"]["parties"]) == {"a", "b", "c"}
     advice = " ".join(verdict["text"] for verdict in found["verdicts"])
     assert "--defense rvfr" in advice
@@ -117,6 +101,9 @@ def test_a_regression_is_audited_from_the_servers_folder_alone(tmp_path, quick):
         ([".", "--model", "defualt"], "Did you mean 'default'?"),
         ([".", "--only", "privcy"], "Did you mean 'privacy'?"),
         (["parties/a", "--data", "a.csv", "--only", "robustness"], "Leave --model and --only out"),
+        (["parties/a", "--data", "a.csv", "--group", "age"], "Leave --group out"),
+        ([".", "--only", "privacy", "--group", "age"], "gives no scores by group"),
+        ([".", "--group", "age"], "Add the column to the labels file"),
     ],
 )
 def test_a_mistake_gets_one_message(job, capsys, arguments, message):
