@@ -115,12 +115,13 @@ def _summary(partners: dict[str, Any], label: str, own: float | None) -> str:
 
 def _verdicts(partners: dict[str, Any]) -> Iterator[Verdict]:
     if needed := _named(partners, "needed"):
-        yield Verdict("good", f"The model is clearly worse without any one of: {listing(needed)}.")
+        which = f"any one of {listing(needed)}" if needed[1:] else listing(needed)
+        yield Verdict("good", f"The model would be clearly worse without {which}.")
     if spare := _named(partners, "replaceable"):
         yield Verdict(
             "good",
-            f"These partners carry signal, but the rest could make up for any one of them: "
-            f"{listing(spare)}. That overlap is what lets a defence check them.",
+            f"There is signal in {listing(spare)}, but the other parties could make up for "
+            f"{'any one of these' if spare[1:] else 'it'}.",
         )
     if idle := _named(partners, "no gain shown"):
         yield Verdict(

@@ -11,6 +11,7 @@ from sklearn import metrics as sk
 from flwr_vfl import predict, train
 from flwr_vfl.audit.performance import tables as performance_tables
 from flwr_vfl.cli import main
+from flwr_vfl.data.labels.groups import Groups
 from flwr_vfl.models.statistics import Scored
 from flwr_vfl.models.task import Task
 from tests.audit.pages import HOSTILE, Page, audit
@@ -97,6 +98,14 @@ def test_rows_with_equal_scores_share_a_decile():
     scores = torch.tensor([[0.0, 1.0]] * 30 + [[0.0, -1.0]] * 70)
     lines = performance_tables.deciles(Scored(Task("binary", 2), scores, torch.arange(100) % 2))
     assert [(line["rows"], line["lift"]) for line in lines] == [(30, 1), (70, 1)]
+
+
+def test_a_group_with_one_positive_gets_no_auc():
+    scores, targets = torch.linspace(0, 1, 200).view(100, 2), torch.zeros(100).long()
+    targets[49:75] = 1
+    halves = Groups(["one", "half"], np.arange(100) // 50)
+    lines = performance_tables.groups(Scored(Task("binary", 2), scores, targets), halves, "auc")
+    assert ["score" in line for line in lines] == [False, True]
 
 
 @pytest.mark.slow

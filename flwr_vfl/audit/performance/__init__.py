@@ -45,6 +45,7 @@ def audit_performance(results: Results, group_columns: Sequence[str]) -> Section
         target=target,
         names=STATISTIC_NAMES,
         fewest_rows=FEWEST_ROWS,
+        fewest_of_a_class=tables.FEWEST_OF_A_CLASS,
         charts={name: picture(figure) for name, figure in drawn.items()},
     )
     return Section("performance", findings, html, list(verdicts(findings, scored)))

@@ -11,6 +11,8 @@ from flwr_vfl.models.statistics import Floats, Scored
 Line = dict[str, Any]
 
 _FLAGGED_SHARES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5)
+# With fewer rows of either class, an AUC means little and the bootstrap does not show it.
+FEWEST_OF_A_CLASS = 10
 _CONFIDENCES = (0.99, 0.95, 0.9, 0.8, 0.5, 0.0)
 
 
@@ -90,7 +92,8 @@ def groups(scored: Scored, column: Groups, metric: str) -> list[Line]:
             line |= _forecast(rows)
             line |= _decisions(rows, rows.decided == 1) if _is_binary(rows) else {}
             measured = rows.task.measure(rows.scores, rows.targets, rows.weights)
-            if (score := measured.get(metric)) is not None:
+            rarer = np.bincount(rows.truth, minlength=2).min() if metric == "auc" else len(rows)
+            if rarer >= FEWEST_OF_A_CLASS and (score := measured.get(metric)) is not None:
                 deviations = Bootstrap(rows.task, rows.targets).deviations(rows, metric)[metric]
                 bounds = -np.inf if rows.task.is_regression else 0, 1
                 line |= {"score": score, "interval": interval(score, deviations, bounds)}
