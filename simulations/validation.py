@@ -1,4 +1,4 @@
-"""Calibration error, and whether the audit tells a worthless partner from a valuable one.
+"""Calibration error, sample weights, and whether the audit tells what a partner is worth.
 
 Every statistic in ``metrics.json`` is also recomputed from `predict`'s output, with scikit-learn
 and scipy alone.
@@ -87,15 +87,36 @@ def print_partners(keys: dict[str, Any], out: Path, seed: int) -> None:
     print_row([out.name, *cells, f"{seconds:.0f}"])
 
 
+def print_weights(data: Path, work: Path, settings: dict[str, Any], seed: int) -> None:
+    """Print credit's scores with half the defaulters weighted by 2, and with them duplicated."""
+    keys, rng = federation(data, "credit") | settings, np.random.default_rng(seed)
+    labels = pd.read_csv(keys["labels"], dtype={"id": str})
+    labels["part"] = rng.choice(["train", "validation", "test"], len(labels), p=[0.7, 0.1, 0.2])
+    doubled = (labels["default"] == 1) & (rng.random(len(labels)) < 0.5)
+
+    def twice(frame: pd.DataFrame) -> pd.DataFrame:
+        copies = frame[frame["id"].isin(labels["id"][doubled])]
+        return pd.concat([frame, copies.assign(id=copies["id"] + "-copy")])
+
+    parties = {p: twice(pd.read_csv(f, dtype={"id": str})) for p, f in keys["parties"].items()}
+    for name, changes in {
+        "weighted": {"labels": labels.assign(w=1 + doubled), "weight": "w"},
+        "duplicated": {"labels": twice(labels), "parties": parties},
+    }.items():
+        out = work.with_name(f"{work.name}-{name}")
+        scores = trained(out, keys | changes, split_column="part", seed=seed)["test"]
+        print_row([out.name, *(f"{scores[key]:.4f}" for key in ("auc", "brier", "ece"))])
+
+
 def main() -> None:
     """Run the benchmark."""
-    parser = arguments(__doc__, ["credit", "bank", "partners"])
+    parser = arguments(__doc__, ["credit", "bank", "partners", "weights"])
     parser.add_argument("--own", default="profile", choices=["profile", "bills", "payments"])
     given = parser.parse_args()
     logger.setLevel(logging.ERROR)
     runs = [(model, settings, seed) for model, settings in MODELS.items() for seed in given.seeds]
     print_row(["run", "AUC", "calibration error", "by chance alone", "largest mismatch"])
-    for name in sorted({*given.only} - {"partners"}):
+    for name in sorted({*given.only} & {"credit", "bank"}):
         for model, settings, seed in runs:
             out = given.work / f"validation-{name}-{model}-{seed}"
             print_row([out.name, *calibration(federation(given.data, name) | settings, out, seed)])
@@ -104,6 +125,10 @@ def main() -> None:
         for model, settings, seed in runs:
             keys = with_worthless_partners(given.data, given.own, seed) | settings
             print_partners(keys, given.work / f"partners-{given.own}-{model}-{seed}", seed)
+    if "weights" in given.only:
+        print_row(["run", "AUC", "Brier score", "calibration error"])
+        for model, settings, seed in runs:
+            print_weights(given.data, given.work / f"weights-{model}-{seed}", settings, seed)
 
 
 if __name__ == "__main__":
