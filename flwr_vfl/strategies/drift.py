@@ -30,10 +30,13 @@ from flwr_vfl.transport.rows import PartyRows
 
 Tallies = dict[str, Array]
 
+_ENOUGH_VALIDATION_ROWS = 1000
+
 
 def write_references(state: TrainingState) -> None:
     """Store the references of a training whose sample and metrics are written."""
-    references = references_from_sample(state.plan.folder)
+    is_out_of_fold = state.plan.settings.schedule == "one-shot"
+    references = references_from_sample(state.plan.folder, is_out_of_fold)
     if state.own:
         rows, names = state.own.schedule.rows, state.own.preprocessing
         inputs = rows.inputs[: rows.train_rows].cpu().numpy()
@@ -42,8 +45,12 @@ def write_references(state: TrainingState) -> None:
     save_references(state.plan.folder, references)
 
 
-def references_from_sample(folder: Path) -> dict[str, Reference]:
-    """Return each party's reference, from a model's stored embeddings without the test rows."""
+def references_from_sample(folder: Path, is_out_of_fold: bool = False) -> dict[str, Reference]:
+    """Return each party's reference, from a model's stored embeddings without the test rows.
+
+    Out-of-fold scores spread more than the folds' mean that new rows get, which would hide a shift.
+    The validation rows then serve alone, if there are enough.
+    """
     sample = Embedded.load_sample(folder, torch.device("cpu"))
     sample = sample[sample.split != TEST]
     metrics = storage.load_json(folder / "metrics.json", "metrics")
@@ -54,7 +61,9 @@ def references_from_sample(folder: Path) -> dict[str, Reference]:
     references: dict[str, Reference] = {}
     for (party, block), held in zip(sample.blocks.items(), sample.mask.T, strict=True):
         if party != OWN_FEATURES and (count := int(held.sum())):
-            parts = block, targets.double(), sample.split == VALIDATION
+            parts = block, targets.double(), (is_validation := sample.split == VALIDATION)
+            if is_out_of_fold and (held & is_validation).sum() >= _ENOUGH_VALIDATION_ROWS:
+                held = held & is_validation
             embeddings, values, held_out = (part[held].numpy() for part in parts)
             presence = count, asked - count
             references[party] = PartyReference.fit(embeddings, values, held_out, presence)

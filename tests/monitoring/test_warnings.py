@@ -10,6 +10,7 @@ from flwr_vfl import predict, train
 from flwr_vfl.jobs.endpoint_settings import EndpointSettings
 from flwr_vfl.jobs.prediction import SimulatedPredictor
 from flwr_vfl.jobs.simulation import party_store
+from flwr_vfl.monitoring.references import load_references
 from flwr_vfl.serving.api import Endpoint
 from tests.federations import tables
 
@@ -89,3 +90,15 @@ def test_the_endpoint_adds_small_requests_up_and_warns_once(out, warned):
     assert [key for key, value in alarms().items() if value] == [("bank", "scores")]
     assert alarms()["label-holder", "column"] == 0
     assert ["'bank'" in text for text in warned()] == [True]
+
+
+def test_a_scorecard_is_compared_with_rows_that_were_scored_as_new_ones_are(tmp_path, warned):
+    labels, shares = KEYS["labels"][:1600], {"validation_share": 0.7, "test_share": 0.05}
+    train(**KEYS | shares | {"labels": labels}, out=tmp_path, seed=0, scorecard=True)
+    reference = load_references(tmp_path / "server/models/default")["bank"]
+    assert reference.histograms.counts[0].sum() == pytest.approx(0.7 * 1600, abs=2)
+    predict(tmp_path, PARTIES, rows=ROWS[400:])
+    assert not warned()
+    far = PARTIES["bank"].assign(x1=lambda frame: frame["x1"] + 9, x0=lambda frame: frame["x0"] + 9)
+    predict(tmp_path, PARTIES | {"bank": far}, rows=ROWS[400:])
+    assert ["the scores of 'bank'" in text for text in warned()] == [True]

@@ -94,7 +94,7 @@ DEFENCE = {
     "1": "layout/format layout/outputs layout/suspect layout/widths own.autoencoder.decoder "
     "own.autoencoder.encoder own.alarms.thresholds own.whitening scaler.centre scaler.radius "
     "scaler.spread",
-    "2": "widths checkable gains envelope.centre envelope.whitening",
+    "2": "widths checkable gains envelope.centre envelope.directions envelope.whitening",
     "3": "layout/format layout/outputs layout/suspect layout/widths own.enforced own.heads "
     "own.slack scaler.centre scaler.radius scaler.spread",
 }

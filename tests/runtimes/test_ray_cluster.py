@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import ray
 
-from flwr_vfl import VflError, storage, train
+from flwr_vfl import VflError, predict, storage, train
 from flwr_vfl.cli import main
 from flwr_vfl.runtimes.ray_cluster import ray_cluster
 from simulations.grid import RayTasks, run_grid
@@ -18,20 +18,23 @@ from tests.runtimes import probes
 pytestmark = pytest.mark.slow
 
 
-def test_gpu_shares_from_the_command_line_reach_the_actors_of_both_nodes(
-    cluster, tmp_path, monkeypatch, quick
+def test_a_scorecard_trains_on_both_nodes_with_the_command_lines_gpu_shares(
+    cluster, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    write(tables(rows=100), tmp_path)
+    keys = write(tables(rows=100), tmp_path)
     hook = f'{{use="{probes.hook(tmp_path)["use"]}", settings={{folder="."}}}}'
     arguments = f"""train --labels labels.csv --target y --party a.csv --party b.csv --party c.csv
-        --out model --defense none --rounds 2 --device cpu --runtime ray --set ray_address={cluster}
+        --out model --scorecard --seed 0 --device cpu --runtime ray --set ray_address={cluster}
         --party-gpus 0.25 --server-gpus 0.5"""
     with pytest.raises(SystemExit) as status:
         main([*arguments.split(), "--set", f"party.hooks=[{hook}]"])
 
     assert status.value.code == 0
-    assert (tmp_path / "model" / "metrics.json").exists()
+    train(**keys, out="local", scorecard=True, seed=0, device="cpu")
+    parties = {name: {"data": file, "hooks": []} for name, file in keys["parties"].items()}
+    here, there = (predict(out, parties, certify=True, explain=True) for out in ("local", "model"))
+    assert there.equals(here)
     actors = probes.actors(tmp_path)
     assert len({actor["node"] for actor in actors}) == 2
     for actor in actors:

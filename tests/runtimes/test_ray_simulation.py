@@ -9,7 +9,7 @@ import ray
 import torch
 from ray._private import ray_constants
 
-from flwr_vfl import VflError, predict, storage, train
+from flwr_vfl import VflError, storage, train
 from flwr_vfl.flower import telemetry
 from flwr_vfl.runtimes.quiet import LOOPBACK, QUIET
 from flwr_vfl.runtimes.ray_cluster import ray_cluster
@@ -43,18 +43,6 @@ def test_local_and_ray_runs_agree_for_one_seed(tmp_path, caplog):
     assert actor["environment"]["HOME"] == os.environ["HOME"]
     assert "deprecated" not in caplog.text
     assert not ray.is_initialized()
-
-
-def test_a_scorecard_is_the_same_on_ray(tmp_path):
-    keys = tables(150, ("a", "b")) | {"seed": 0, "rounds": 2, "scorecard": True}
-    train(**keys, out=tmp_path / "local")
-    cpus = ray._private.utils.get_num_cpus()
-    train(**keys, out=tmp_path / "ray", runtime="ray", party_cpus=cpus)
-    here, there = (
-        predict(tmp_path / run, keys["parties"], certify=True, explain=True)
-        for run in ("local", "ray")
-    )
-    assert there.equals(here)
 
 
 def test_ray_is_started_without_statistics_look_ups_or_an_outward_address(monkeypatch):

@@ -52,7 +52,8 @@ def test_a_neural_model_gives_the_same_columns_by_shapley_values(kind, tmp_path,
 def test_a_partner_releases_only_its_agreed_codes_and_can_look_up_its_columns(tmp_path, capsys):
     keys = write(job("regression"), tmp_path)
     coded = Party(data=keys["parties"]["a"], reason_codes={"x0": "R1 high|low", "x1": "R2"})
-    train(**keys | {"parties": keys["parties"] | {"a": coded}}, out=tmp_path / "m", scorecard=True)
+    parties = keys["parties"] | {"a": coded}
+    train(**keys | {"parties": parties}, out=tmp_path / "m", scorecard=True, seed=0)
     for matching in ("plain", "private"):
         scored = predict(tmp_path / "m", keys["parties"], explain=True, matching=matching)
         reasons = scored["reasons"].str.split("|").explode().value_counts()

@@ -7,14 +7,13 @@ from fastapi.testclient import TestClient
 from flwr_vfl import Predictor, predict
 from flwr_vfl.cli import main
 from flwr_vfl.serving.api import Endpoint
-from tests.scorecards.conftest import scorecard  # noqa: F401
 
 BOTH = {"certify": True, "explain": True}
 CODES = {"x0": "first", "x1": "second"}
 
 
 @pytest.fixture
-def case(scorecard):  # noqa: F811
+def case(scorecard):
     """The folder, the parties of which one has reason codes, some rows, and their predictions."""
     out, keys, _ = scorecard
     parties = keys["parties"] | {"b": {"data": keys["parties"]["b"], "reason_codes": CODES}}
