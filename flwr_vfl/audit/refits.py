@@ -21,7 +21,7 @@ from flwr_vfl.models.statistics import Floats, Scored
 from flwr_vfl.strategies.frozen import Embedded
 
 REFITS = 5
-_RESAMPLES, _SUBSETS_AT_ONCE = 80, 14
+_RESAMPLES, _SUBSETS_AT_ONCE, _OUTPUTS_AT_ONCE = 80, 14, 140
 # Two bottoms trained on the same columns of credit differ by this share of the sampling error that
 # the score has on as many rows as they learnt from. A store has only one, so it cannot be measured.
 _RETRAINING = 0.6
@@ -74,8 +74,9 @@ class Refits:
         )
         baseline = self._task.baseline(train.targets, train.weights)
         owners = [party for party, block in data.blocks.items() for _ in range(block.shape[1])]
-        for start in range(0, len(subsets), _SUBSETS_AT_ONCE):
-            batch = subsets[start : start + _SUBSETS_AT_ONCE]
+        size = max(1, min(_SUBSETS_AT_ONCE, _OUTPUTS_AT_ONCE // self._task.outputs))
+        for start in range(0, len(subsets), size):
+            batch = subsets[start : start + size]
             seen = torch.tensor([[party in subset for party in owners] for subset in batch])
             heads = SubsetHeads(self._task, seen, REFITS, baseline)
             heads.fit(train, validation)

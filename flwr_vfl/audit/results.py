@@ -9,7 +9,7 @@ import torch
 
 from flwr_vfl import storage
 from flwr_vfl.audit.trials import held_out
-from flwr_vfl.data.labels.splitting import TRAIN
+from flwr_vfl.data.labels.splitting import PARTS
 from flwr_vfl.data.labels.target import Target
 from flwr_vfl.errors import InputError
 from flwr_vfl.models.bootstrap import Bootstrap
@@ -62,8 +62,9 @@ class Results:
                 f"The model kept {len(rows)} held-out rows, and an audit needs {_FEWEST_ROWS}. "
                 "Train it with a larger test_share."
             )
-        if not len(data.part(TRAIN)):
-            raise InputError(f"All training rows in {folder} were forgotten. An audit needs some.")
+        metrics = load_metrics(folder)
+        if not all(len(data.part(PARTS[part])) for part in ("train", scored_part(metrics))):
+            raise InputError(f"After forget, {folder} has too few rows to audit. Train it again.")
         if (folder / EVALUATION).exists():
             target = Target.from_state(manifest.target)
             outputs = len(target.classes) or len(target.columns)
@@ -71,7 +72,7 @@ class Results:
             evaluation = Evaluation.load(folder, task)
         else:
             evaluation = Evaluation.of(ServerModel.load(folder, {"device": "cpu"}), rows)
-        return cls(manifest, load_metrics(folder), data, evaluation)
+        return cls(manifest, metrics, data, evaluation)
 
     @property
     def task(self) -> Task:

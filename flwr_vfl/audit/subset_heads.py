@@ -10,7 +10,8 @@ from flwr_vfl.models.heads import Examples, input_noise
 from flwr_vfl.models.passes import build_optimizer, forward_frozen, set_learning_rate
 from flwr_vfl.models.task import Task, weighted_mean
 
-_HIDDEN, _BATCH, _LEARNING_RATE = 24, 256, 0.01
+_FEWEST_HIDDEN, _MOST_HIDDEN = 24, 128
+_BATCH, _LEARNING_RATE = 256, 0.01
 _CHECKS, _STEPS_BETWEEN_CHECKS = 6, 40
 
 
@@ -30,9 +31,10 @@ class SubsetHeads(nn.Module):
             values = torch.randn(refits, rows, columns, generator=self._generator)
             return (deviation * values).repeat(len(seen), 1, 1, 1)
 
-        self.first = nn.Parameter(drawn(_HIDDEN, seen.shape[1], 0.1))
-        self.first_bias = nn.Parameter(drawn(_HIDDEN, 1, 0.3))
-        self.last = nn.Parameter(drawn(task.outputs, _HIDDEN, 0.03))
+        hidden = min(max(_FEWEST_HIDDEN, 2 * task.outputs), _MOST_HIDDEN)
+        self.first = nn.Parameter(drawn(hidden, seen.shape[1], 0.1))
+        self.first_bias = nn.Parameter(drawn(hidden, 1, 0.3))
+        self.last = nn.Parameter(drawn(task.outputs, hidden, 0.03))
         self.last_bias = nn.Parameter(drawn(task.outputs, 1, 0.0) + baseline[:, None].float())
 
     def forward(self, features: Tensor) -> Tensor:
