@@ -95,13 +95,13 @@ class Task:
         self, scores: Tensor, targets: Tensor, weights: Tensor | None = None
     ) -> dict[str, float]:
         """Return whichever of ``accuracy``, ``auc`` and ``r2`` these rows define."""
-        from sklearn.metrics import r2_score, roc_auc_score
-
         scores, targets = scores.detach().cpu(), targets.cpu()
         weights = None if weights is None else weights.cpu().double()
         if self.is_regression:
             if len(targets) < 2:
                 return {}
+            from sklearn.metrics import r2_score
+
             return {"r2": float(r2_score(targets, scores, sample_weight=weights))}
         if not len(targets):
             return {}
@@ -109,7 +109,17 @@ class Task:
             "accuracy": float(weighted_mean((self.decide(scores) == targets).double(), weights))
         }
         if self.kind == "binary" and len(targets.unique()) == 2:
-            metrics["auc"] = float(
-                roc_auc_score(targets, scores[:, 1] - scores[:, 0], sample_weight=weights)
-            )
+            metrics["auc"] = _auc(scores[:, 1] - scores[:, 0], targets, weights)
         return metrics
+
+
+def _auc(ranking: Tensor, targets: Tensor, weights: Tensor | None) -> float:
+    """Return ``sklearn.metrics.roc_auc_score``, without its milliseconds of argument checks.
+
+    A jackknife or a bootstrap calls this hundreds of times.
+    """
+    weights = torch.ones(len(targets), dtype=torch.float64) if weights is None else weights
+    ties = ranking.unique(return_inverse=True)[1]
+    positive, negative = (ties.bincount(weights * (targets == label)) for label in (1, 0))
+    pairs = positive @ (negative.cumsum(0) - negative / 2)
+    return float(pairs / (positive.sum() * negative.sum()))

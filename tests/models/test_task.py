@@ -1,5 +1,6 @@
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 
 from flwr_vfl.models.task import Task
 
@@ -31,3 +32,15 @@ def test_many_classes_stop_on_the_brier_score():
 def test_the_baseline_is_the_smoothed_share_of_each_class():
     shares = Task("multiclass", 3).baseline(torch.tensor([0, 0, 1])).exp()
     assert shares.tolist() == pytest.approx([3 / 6, 2 / 6, 1 / 6])
+
+
+@pytest.mark.parametrize("is_weighted", [False, True])
+@pytest.mark.parametrize("decimals", [0, 6], ids=["ties", "no ties"])
+def test_the_auc_is_scikit_learns(is_weighted, decimals):
+    draws = torch.Generator().manual_seed(0)
+    targets = (torch.rand(500, generator=draws) < 0.2).long()
+    ranking = (targets + torch.randn(500, generator=draws)).round(decimals=decimals)
+    weights = torch.rand(500, generator=draws) if is_weighted else None
+    scores = torch.stack([torch.zeros(500), ranking], 1)
+    expected = roc_auc_score(targets, ranking, sample_weight=weights)
+    assert Task("binary", 2).measure(scores, targets, weights)["auc"] == pytest.approx(expected)
