@@ -33,11 +33,15 @@ def quiet_environment():
 
 @pytest.fixture
 def quick(monkeypatch):
-    """Take a few local steps per round, for tests of the protocol rather than of accuracy."""
+    """Fit every model for a few steps only, for tests of the protocol rather than of accuracy."""
     monkeypatch.setattr("flwr_vfl.learning.bottom._MIN_LOCAL_STEPS", 3)
     monkeypatch.setattr("flwr_vfl.strategies.schedules._MIN_HEAD_STEPS", 3)
     monkeypatch.setattr("flwr_vfl.models.heads._STEPS_BETWEEN_CHECKS", 2)
     monkeypatch.setattr("flwr_vfl.audit.subset_heads._STEPS_BETWEEN_CHECKS", 2)
+    monkeypatch.setattr("flwr_vfl.recovery.subspace._FEWEST_STEPS", 10)
+    monkeypatch.setattr("flwr_vfl.defenses.baselines._VFLIP_STEPS", 10)
+    monkeypatch.setattr("flwr_vfl.learning.network._MOST_CHECKS", 2)
+    monkeypatch.setattr("flwr_vfl.learning.trees._MOST_ROUNDS", 20)
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,6 @@ import contextlib
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 DEVICE = torch.device("cpu", 1)
 
@@ -33,7 +32,12 @@ def _placed(result):
 
 
 def _tensors(values):
-    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
+    if isinstance(values, Tensor):
+        return [values]
+    if isinstance(values, dict):
+        values = list(values.values())
+    is_nested = isinstance(values, list | tuple)
+    return [tensor for value in values for tensor in _tensors(value)] if is_nested else []
 
 
 class MockGpu(TorchFunctionMode):

@@ -132,6 +132,7 @@ def images():
         pytest.param(gappy(), {"defense": "rvfr-paper"}, id="rvfr-paper"),
         pytest.param(gappy(), {"defense": "rvfr-converged"}, id="rvfr-converged"),
         pytest.param(tables(600), {}, id="checked parties"),
+        pytest.param(gappy(), {"scorecard": True, "max_influence": 1}, id="scorecard"),
     ],
 )
 def test_training_and_prediction(agree, tmp_path, keys, settings, request):

@@ -14,6 +14,8 @@ from flwr_vfl.hooks.server import Blocks, Hook, HookContext, join, split_like
 from flwr_vfl.recovery.blocks import block_norms
 from flwr_vfl.recovery.masked import MaskedAutoencoder
 
+_VFLIP_STEPS = 800
+
 
 @checked
 class LaplaceNoise(Hook):
@@ -88,7 +90,7 @@ class Vflip(FittedHook):
             # Half of the rows show only that party, and the other half all but it.
             return present & (one == (torch.arange(len(one)) % 2 == 0)[:, None]).to(present.device)
 
-        self._votes.autoencoder.fit(rows, mask, hide, context.generator, 800, 5e-3)
+        self._votes.autoencoder.fit(rows, mask, hide, context.generator, _VFLIP_STEPS, 5e-3)
         errors = self._votes.errors(rows[:20_000], mask[:20_000]).flatten(0, 1)
         mean = errors.nanmean(0)
         self._votes.limits.copy_(mean + 2 * (errors - mean).square().nanmean(0).sqrt())

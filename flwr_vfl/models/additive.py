@@ -128,8 +128,8 @@ class AdditiveHead(Head):
         self.base.copy_(torch.from_numpy(base))
         for place, table in zip(places, tables, strict=True):
             padding = 0, _KNOTS - len(table.knots)
-            self.knots[place] = torch.from_numpy(np.pad(table.knots, padding, "edge"))
-            self.table[place] = torch.from_numpy(np.pad(table.points[:-1], padding, "edge"))
+            self.knots[place].copy_(torch.from_numpy(np.pad(table.knots, padding, "edge")))
+            self.table[place].copy_(torch.from_numpy(np.pad(table.points[:-1], padding, "edge")))
             self.absent[place] = table.points[-1]
 
     def _scores(self, features: Tensor) -> Tensor:

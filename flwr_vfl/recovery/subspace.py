@@ -15,6 +15,7 @@ from flwr_vfl.recovery.masked import MaskedAutoencoder
 from flwr_vfl.recovery.scaling import quantile
 
 _MOST_ROWS = 30_000
+_FEWEST_STEPS, _MOST_STEPS = 100, 400
 MOST_PASSES = 8
 _CHUNK = 8192
 _STACKED_ROWS = 256
@@ -74,7 +75,7 @@ class MaskedSubspace(nn.Module):
         fitted = bounded[rows]
         both = torch.cat([calibration, rows])
         fresh = torch.arange(len(both), device=both.device) < len(calibration)
-        steps = min(400, max(100, len(rows) // 20))
+        steps = min(_MOST_STEPS, max(_FEWEST_STEPS, len(rows) // 20))
 
         def hide(present: Tensor) -> Tensor:
             draws = torch.rand(present.shape, generator=generator).to(present.device)

@@ -31,7 +31,7 @@ class Listener(Hook):
         return embeddings
 
 
-def test_five_exchanges_give_one_model_in_one_process_or_many(tmp_path):
+def test_five_exchanges_give_one_model_in_one_process_or_many(tmp_path, quick):
     keys, results = job("binary", 300), []
     for resident in (True, False):
         own = make_job(keys, tmp_path / str(resident), scorecard=True)
@@ -51,7 +51,12 @@ class Kill(Hook):
 
 
 def test_further_rounds_fit_on_the_joint_score_and_survive_a_kill(tmp_path, monkeypatch):
-    keys = job("regression") | {"scorecard": True, "defense": "none", "seed": 0, "hooks": [Kill]}
+    keys = job("regression", 250) | {
+        "scorecard": True,
+        "defense": "none",
+        "seed": 0,
+        "hooks": [Kill],
+    }
     metrics = train(**keys, out=tmp_path / "whole")
     losses = [entry["validation_loss"] for entry in metrics["history"]]
     assert 5 < metrics["exchanges"] <= 10

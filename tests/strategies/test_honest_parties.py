@@ -108,7 +108,10 @@ def test_a_single_party_keeps_its_tail_and_is_held_to_its_range(tmp_path):
 
 def test_a_rare_class_among_several_is_not_overruled(tmp_path):
     model = Model("multiclass", tmp_path)
-    assert (model.predict()["prediction"][model.truth == 2] == "2").mean() > 0.85
+    found, amount = model.predict()["prediction"] == "2", model.new["payments"][:, -1]
+    # The rare class's smallest amounts also occur in the others, so rounding can move those rows.
+    assert found[amount > amount[model.truth != 2].max()].mean() > 0.97
+    assert found[model.truth == 2].mean() > 0.75
     assert "payments" in model.metrics["findings"]["not_overruled"]
 
 
@@ -175,7 +178,7 @@ def warnings_of(keys, out, **settings):
     return " ".join(note for note in notes if note.startswith("Warning"))
 
 
-def test_harm_is_warned_of(tmp_path):
+def test_harm_is_warned_of(tmp_path, quick):
     warnings = warnings_of(tables(600), tmp_path, hooks=[Ruin])
     assert "all parties together score below 'a' alone" in warnings
     assert "suspects gather in the class '1': 'a'" in warnings
