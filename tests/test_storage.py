@@ -58,6 +58,7 @@ def test_a_write_that_breaks_off_leaves_the_previous_state(saved):
     assert_first_state(saved)
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_save_leaves_the_previous_state(saved):
     process = subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING, saved], check=False)
     assert process.returncode == -signal.SIGKILL
@@ -120,6 +121,7 @@ def test_tied_weights_are_saved(tmp_path):
     assert storage.load(tmp_path / "tied", "state")[1]["b"].tolist() == [[0, 2], [1, 3]]
 
 
+@pytest.mark.slow
 def test_a_killed_process_leaves_no_lock_held(tmp_path):
     script = "with storage.locked(pathlib.Path(sys.argv[1])): os.fsync(0)"
     script = KILLED_WHILE_SAVING.rstrip().rpartition("\n")[0] + "\n" + script

@@ -26,6 +26,7 @@ def inferred(shares, epsilon):
     return infer_labels(trained(subject, 3, 0, "cpu", label_epsilon=epsilon), epsilon, "cpu")
 
 
+@pytest.mark.slow
 def test_direction_and_norm_give_unprotected_labels_away():
     scores = inferred([0.8, 0.2], None)
     assert scores["direction"] > 0.98
@@ -33,11 +34,13 @@ def test_direction_and_norm_give_unprotected_labels_away():
     assert scores["features"] < 0.7
 
 
+@pytest.mark.slow
 def test_direction_tells_several_classes_apart():
     scores = inferred([0.25] * 4, None)
     assert scores["direction"] > 0.9 > 0.5 > scores["features"]
 
 
+@pytest.mark.slow
 def test_flipped_labels_hold_every_attack_to_what_they_allow():
     scores = inferred([0.7, 0.3], 1.0)
     assert scores["features"] < scores["direction"] < scores["combined"]

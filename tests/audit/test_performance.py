@@ -51,6 +51,7 @@ def report(job, tmp_path_factory):
     return performance(store, "--group", "region"), Page(store / "report.html")
 
 
+@pytest.mark.slow
 def test_the_label_holders_store_gives_the_trainings_own_figures(job, report):
     (found, page), reported = report, json.loads((job[0] / "metrics.json").read_text())
     assert found["performance"]["statistics"] == reported["test"]

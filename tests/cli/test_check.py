@@ -53,6 +53,7 @@ def test_a_job_gets_its_matches_and_warnings(cli):
     assert "Column 'copy' gives the target away" in out
 
 
+@pytest.mark.slow
 def test_the_labels_file_given_as_a_party_is_pointed_out(cli, quick):
     warning = "The party 'labels' reads the labels file"
     assert warning not in cli("check job.toml").out

@@ -72,6 +72,7 @@ def test_a_mistake_leaves_the_earlier_predictions_and_the_inputs(cli, formulas):
     assert (Path("p.csv").read_text(), Path("a.csv").read_bytes()) == ("earlier", before)
 
 
+@pytest.mark.slow
 def test_the_id_flag_leaves_a_party_that_had_an_id_of_its_own(cli, tmp_path, quick):
     keys = tables(60, ["a", "b"])
     keys["parties"]["b"] = keys["parties"]["b"].rename(columns={"id": "uid"})

@@ -21,10 +21,12 @@ def test_the_rotated_pair_sends_what_the_plain_one_sends(schedule, position, opt
 
 
 @pytest.mark.parametrize(("schedule", "position"), [("batch", "input"), ("epoch", "cut")])
+@pytest.mark.slow
 def test_stock_adam_is_not_invariant(schedule, position):
     assert invariance(digits(), schedule, position, "adam", "cpu", seed=0)["difference"] > 1e-2
 
 
+@pytest.mark.slow
 def test_stock_adam_reaches_the_same_optimum_by_another_path():
     figures = least_squares(seed=0)
     assert figures["furthest_apart"] > 0.1
@@ -67,6 +69,7 @@ def test_the_rotation_is_in_no_message_no_log_and_not_with_the_server(tmp_path, 
 
 
 @pytest.mark.usefixtures("quick")
+@pytest.mark.slow
 def test_the_rotation_comes_from_the_party_and_survives_restarts(tmp_path):
     keys, key = tables(parties="ab"), "1.rotation.matrix"
     job = make_job(keys, tmp_path / "restarted", defense="none")

@@ -108,6 +108,7 @@ def test_overflowing_weights_release_nothing_beyond_the_bound(tmp_path):
     assert (asker.step(0, seed=0).norm(dim=1) <= 1.001).all()
 
 
+@pytest.mark.slow
 def test_the_penalty_lowers_the_distance_correlation(tmp_path):
     keys, correlations = tables(parties="a"), []
     for weight in (0, 30):

@@ -128,6 +128,7 @@ def test_absences_raise_no_false_alarms_and_hide_no_liar(search, absent, lie):
     assert attacked.suspects[:, 2].float().mean() < 0.05
 
 
+@pytest.mark.slow
 def test_rows_that_a_party_holds_alone_do_not_loosen_its_alarm():
     def threshold(lacking):
         mask = torch.stack([torch.ones(1200).bool(), torch.arange(1200) % 10 >= lacking], 1)
@@ -137,6 +138,7 @@ def test_rows_that_a_party_holds_alone_do_not_loosen_its_alarm():
     assert threshold(lacking=1) < 1.5 * threshold(lacking=0)
 
 
+@pytest.mark.slow
 def test_a_few_honest_rows_far_out_give_a_crude_lie_no_cover():
     hooks, (blocks, labels) = purifier(), planted_embeddings(1200)
     blocks["b"][::49] += 2000
@@ -151,6 +153,7 @@ def test_a_party_whose_partners_are_absent_is_dropped_only_for_its_size(search):
     assert [context.suspects.any(1).float().mean() for context in contexts] == [0, 1]
 
 
+@pytest.mark.slow
 def test_poisoned_training_rows_are_reported_and_do_not_teach_the_purifier():
     blocks, labels = planted_embeddings(1200)
     blocks["c"][:24] = 6.0
@@ -159,6 +162,7 @@ def test_poisoned_training_rows_are_reported_and_do_not_teach_the_purifier():
     assert found[24:].any(1).float().mean() < 0.1
 
 
+@pytest.mark.slow
 def test_a_trusted_party_is_never_dropped():
     hooks, (blocks, labels) = purifier(), planted_embeddings(600)
     fit_hooks(hooks, blocks, labels, trusted=["a"])
@@ -174,6 +178,7 @@ def test_two_liars_are_found_among_few_parties_and_greedily_among_many(parties):
     assert attacked.suspects[:, [1, 3]].all(1).float().mean() > 0.9
 
 
+@pytest.mark.slow
 def test_consensus_overrules_a_head_that_one_party_has_fooled(consensus):
     blocks, labels = planted_embeddings(400, seed=1)
     _, scores, attacked = run_hooks(
@@ -200,6 +205,7 @@ class Distrust(Hook):
         return embeddings
 
 
+@pytest.mark.slow
 def test_a_mask_that_an_earlier_hook_sets_counts_as_absence_in_every_stage(quick):
     (blocks, labels), results = planted_embeddings(300), []
     absent = only(300, "ab") | (torch.arange(300) % 3 > 0)[:, None]
@@ -212,6 +218,7 @@ def test_a_mask_that_an_earlier_hook_sets_counts_as_absence_in_every_stage(quick
     assert all(map(torch.equal, *results))
 
 
+@pytest.mark.slow
 def test_consensus_does_not_overrule_the_only_party_with_a_signal_and_says_so():
     hooks, (blocks, labels) = [Quarantine(), Consensus()], planted_embeddings(1600, "abc")
     labels, noise = (labels == 0).long(), torch.Generator().manual_seed(0)
@@ -234,6 +241,7 @@ def test_two_parties_get_no_certificate_and_a_note():
     assert not run_hooks(hooks, blocks, torch.eye(4)[labels], certify=True)[2].certified.any()
 
 
+@pytest.mark.slow
 def test_consensus_keeps_a_value_near_what_the_honest_parties_say():
     hooks, (blocks, labels) = [Quarantine(), Consensus()], planted_embeddings(1500)
     values = labels[:, None] - 1.5
@@ -242,6 +250,7 @@ def test_consensus_keeps_a_value_near_what_the_honest_parties_say():
     assert (steered - values).abs().median() < 0.5
 
 
+@pytest.mark.slow
 def test_vflip_votes_out_a_block_that_the_others_cannot_predict():
     hooks, (blocks, labels) = [Vflip()], planted_embeddings(600)
     fit_hooks(hooks, blocks, labels)
@@ -261,6 +270,7 @@ def test_converged_descent_restores_more_of_a_block_than_the_papers_two_steps():
     assert errors["robust"] < errors["paper"] / 2
 
 
+@pytest.mark.slow
 def test_a_party_that_withholds_the_validation_rows_keeps_its_alarm():
     mask = torch.ones(600, 4, dtype=torch.bool)
     mask[420:, 1] = False

@@ -61,6 +61,7 @@ def test_code_named_in_the_settings_is_found_again_by_predict(tmp_path, monkeypa
     assert scored[["id", "suspects"]].to_numpy().tolist() == [["00005", "a"]]
 
 
+@pytest.mark.slow
 def test_objects_are_copied_and_must_be_passed_again(tmp_path):
     keys = tables(100, "ab")
     with seeded(0):

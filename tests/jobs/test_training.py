@@ -13,6 +13,7 @@ pytestmark = pytest.mark.usefixtures("quick")
 BRIEF = {"rounds": 1, "defense": "none"}
 
 
+@pytest.mark.slow
 def test_the_seed_decides_the_model_and_stays_out_of_the_servers_folder(tmp_path):
     weights = []
     for number, seed in enumerate([987654321, 987654321, None, None]):
@@ -25,6 +26,7 @@ def test_the_seed_decides_the_model_and_stays_out_of_the_servers_folder(tmp_path
     assert [path.name for path in files if b"987654321" in path.read_bytes()] == ["job.json"]
 
 
+@pytest.mark.slow
 def test_arrays_tensors_and_datasets_train_like_frames(tmp_path):
     keys = tables(100)
     a, b, c = (frame.iloc[:, 1:].to_numpy() for frame in keys["parties"].values())
@@ -39,6 +41,7 @@ def test_arrays_tensors_and_datasets_train_like_frames(tmp_path):
     assert (scored["prediction"].astype(int) == labels).mean() > 0.9
 
 
+@pytest.mark.slow
 def test_parties_that_each_hold_a_third_of_the_rows(tmp_path):
     keys = tables(600)
     for seed, (name, frame) in enumerate(keys["parties"].items()):
@@ -52,6 +55,7 @@ def test_parties_that_each_hold_a_third_of_the_rows(tmp_path):
 
 
 @pytest.mark.parametrize("large", ["labels", "party"])
+@pytest.mark.slow
 def test_a_hundred_rows_against_a_hundred_thousand(tmp_path, large):
     keys = tables(100_000, "a")
     if large == "labels":

@@ -84,6 +84,7 @@ def test_no_other_serialisation_is_read(stype, dtype):
     st.lists(st.sampled_from([0, 1, 2, 2**31, 2**62, 2**70]), min_size=1, max_size=3),
     st.sampled_from([0, 1, 2, 3, 4, 8]),
 )
+@pytest.mark.slow
 def test_no_array_grows_beyond_its_bytes(stype, dtype, shape, size):
     try:
         tensor = decode(Array(dtype=dtype, shape=tuple(shape), stype=stype, data=b"\x7f" * size))

@@ -135,6 +135,7 @@ def test_keys_blinded_ids_and_proofs():
     assert prove_ids(MODEL, ["007", "é"])[:16] == "1c6096b69b359fb9"
 
 
+@pytest.mark.slow
 def test_the_files_of_a_default_training(tmp_path, quick):
     job = make_job(tables(60), tmp_path, party={"max_versions": 9})
     layout, defence = {}, {}

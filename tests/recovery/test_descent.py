@@ -35,6 +35,7 @@ def test_block_norms_by_hand():
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.float64, 1e-7)])
+@pytest.mark.slow
 def test_theorem_3_features_are_recovered_exactly_under_corrupted_blocks(dtype, tolerance):
     autoencoder, clean, mask = planted(dtype)
     sent = clean.clone()
@@ -60,6 +61,7 @@ def test_theorem_4_features_are_recovered_exactly_from_any_one_block():
     assert (purify(autoencoder, clean, WIDTHS, mask) - clean).abs().max() < 1e-7
 
 
+@pytest.mark.slow
 def test_beyond_theorem_4_a_block_narrower_than_the_subspace_fits_the_wrong_features():
     autoencoder = LinearAutoencoder(sum(WIDTHS), 4).double()
     clean = autoencoder(torch.randn(20, sum(WIDTHS)).double()).detach()

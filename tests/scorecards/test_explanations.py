@@ -21,6 +21,7 @@ def check_points(scored, kind):
     )
 
 
+@pytest.mark.slow
 def test_points_add_up_and_keep_their_bound(scorecard):
     folder, keys, kind = scorecard
     scored = predict(folder, keys["parties"], rows=keys["labels"], explain=True, certify=True)
@@ -42,6 +43,7 @@ def test_the_first_reason_moved_the_score_most_in_its_direction(scorecard):
 
 
 @pytest.mark.parametrize("kind", ["binary", "multiclass", "regression"])
+@pytest.mark.slow
 def test_a_neural_model_gives_the_same_columns_by_shapley_values(kind, tmp_path, quick):
     train(**(keys := job(kind)), out=tmp_path, rounds=3, defense="none", seed=0)
     scored = predict(tmp_path, keys["parties"], rows=keys["labels"], explain=True)
@@ -49,6 +51,7 @@ def test_a_neural_model_gives_the_same_columns_by_shapley_values(kind, tmp_path,
     assert (scored["points_b"][scored["missing"] == "b"] == 0).all()
 
 
+@pytest.mark.slow
 def test_a_partner_releases_only_its_agreed_codes_and_can_look_up_its_columns(tmp_path, capsys):
     keys = write(job("regression"), tmp_path)
     coded = Party(data=keys["parties"]["a"], reason_codes={"x0": "R1 high|low", "x1": "R2"})

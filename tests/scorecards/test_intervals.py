@@ -75,6 +75,7 @@ class Stamp(PartyHook):
         return 1000 * (embeddings.abs() if context.phase == "predict" else embeddings)
 
 
+@pytest.mark.slow
 def test_one_partner_gets_a_bound_whatever_it_did_in_training(tmp_path):
     keys = job("binary")
     keys["parties"] = {"a": Party(data=keys["parties"]["a"], hooks=[Stamp()])}
@@ -91,6 +92,7 @@ class Mixing(Hook):
         return dict.fromkeys(embeddings, sum(embeddings.values()))
 
 
+@pytest.mark.slow
 def test_no_interval_is_given_where_a_hook_may_mix_the_parties(tmp_path):
     train(**(keys := job("binary", 100)), out=tmp_path, scorecard=True, hooks=[Mixing])
     with pytest.raises(VflError, match="Certificates need"):

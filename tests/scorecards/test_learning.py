@@ -31,6 +31,7 @@ class Listener(Hook):
         return embeddings
 
 
+@pytest.mark.slow
 def test_five_exchanges_give_one_model_in_one_process_or_many(tmp_path, quick):
     keys, results = job("binary", 300), []
     for resident in (True, False):
@@ -50,6 +51,7 @@ class Kill(Hook):
             raise KeyboardInterrupt
 
 
+@pytest.mark.slow
 def test_further_rounds_fit_on_the_joint_score_and_survive_a_kill(tmp_path, monkeypatch):
     keys = job("regression", 250) | {
         "scorecard": True,
@@ -68,6 +70,7 @@ def test_further_rounds_fit_on_the_joint_score_and_survive_a_kill(tmp_path, monk
     assert train(**keys, out=tmp_path / "killed")["test"] == metrics["test"]
 
 
+@pytest.mark.slow
 def test_a_party_of_noise_that_could_memorise_gets_almost_no_points(tmp_path):
     rng = np.random.default_rng(0)
     x = rng.normal(size=1500)
@@ -86,6 +89,7 @@ def test_very_few_rows_train(tmp_path, rows):
     assert chance.iloc[-1] > chance.iloc[0]
 
 
+@pytest.mark.slow
 def test_categories_and_gaps_are_learnt_as_such(tmp_path):
     rng = np.random.default_rng(0)
     kind, gap = rng.integers(30, size=1500), rng.random(1500) < 0.3
@@ -93,6 +97,7 @@ def test_categories_and_gaps_are_learnt_as_such(tmp_path):
     assert fit(tmp_path, ((kind % 2 == 0) | gap).astype(int), {"a": frame})["test"]["auc"] > 0.99
 
 
+@pytest.mark.slow
 def test_a_monotone_column_never_lowers_the_probability(tmp_path):
     x = np.random.default_rng(0).uniform(0, 10, 1000)
     y, grid = (x + 3 * np.sin(2 * x) > 5).astype(int), table(x=np.linspace(-1, 11, 200))
@@ -134,6 +139,7 @@ def test_levels_keep_a_rare_class_and_a_tail_apart(tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_each_part_also_works_alone(tmp_path, settings, quick):
     keys = tables(250, "ab")
     keys["labels"]["own"] = keys["parties"]["a"]["x0"]
@@ -141,6 +147,7 @@ def test_each_part_also_works_alone(tmp_path, settings, quick):
     assert len(predict(tmp_path, keys["parties"], rows=keys["labels"], explain=True)) == 250
 
 
+@pytest.mark.slow
 def test_false_gradients_get_no_more_values_than_the_levels(tmp_path, quick):
     class Noise(Hook):
         def on_gradients(self, gradients, context):
@@ -173,6 +180,7 @@ class LeastSquares(Estimator):
         self.slopes = state["slopes"].numpy()
 
 
+@pytest.mark.slow
 def test_a_user_plugs_in_a_learner(tmp_path):
     keys = job("regression")
     assert train(**keys, out=tmp_path, scorecard=True, learner=LeastSquares)["test"]["r2"] > 0.8
@@ -182,6 +190,7 @@ def test_a_user_plugs_in_a_learner(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_weights_reach_the_parties_trees(tmp_path):
     rng = np.random.default_rng(0)
     x, heavy = rng.normal(size=1000), np.arange(1000) % 4 == 0

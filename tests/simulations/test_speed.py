@@ -19,6 +19,7 @@ def folder(digits, tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_the_full_batch_protocol_learns_as_pooled_full_batch_training(folder, monkeypatch):
     monkeypatch.setattr(full_batch, "_LEARNING_RATE", 3e-3)
     workload, app = Workload.on(folder, 0.6, 0), ClientApp()
@@ -31,6 +32,7 @@ def test_the_full_batch_protocol_learns_as_pooled_full_batch_training(folder, mo
     assert [reading.accuracy for reading in readings] == pytest.approx(expected, abs=0.02)
 
 
+@pytest.mark.slow
 def test_our_exchanges_are_counted_as_a_finished_training_counts_them(folder, quick):
     workload = Workload.on(folder, 0.3, 0)
     _, reached = undefended(workload, Job.parse(workload.keys(folder / "workload"), "the test"))
@@ -40,6 +42,7 @@ def test_our_exchanges_are_counted_as_a_finished_training_counts_them(folder, qu
     assert reached.accuracy == pytest.approx(whole["validation"]["accuracy"], abs=0.1)
 
 
+@pytest.mark.slow
 def test_a_goal_that_is_missed_gives_no_figure(folder, quick, capsys, monkeypatch):
     monkeypatch.setattr("simulations.speed.__main__._MOST_EPOCHS", 1)
     main([str(folder), "--only", "pooled", "batch", "--goal", "1.1", "--seeds", "0"])

@@ -39,6 +39,7 @@ class Wrapper(Strategy):
         self.inner.summary()
 
 
+@pytest.mark.slow
 def test_flowers_loop_and_a_wrapper_train_the_same_model_as_the_strategys_own(tmp_path):
     keys, results = tables(), []
     keys["labels"]["own"] = keys["parties"]["a"]["x0"] ** 2
@@ -86,6 +87,7 @@ class Second(Hook):
     pass
 
 
+@pytest.mark.slow
 def test_the_librarys_hooks_are_rebuilt_and_other_hooks_are_refused(tmp_path):
     keys, stages = tables(), [Quarantine(), AutoencoderRecovery(), Purification(), Consensus]
     train(**keys, out=tmp_path, rounds=1, defense="none", hooks=[First(), *stages])
@@ -123,6 +125,7 @@ class MeanOfPresent(Head):
 @pytest.mark.parametrize(
     "settings", [{}, {"defense": "none"}, {"defense": "none", "schedule": "batch"}]
 )
+@pytest.mark.slow
 def test_a_head_is_told_the_widths_and_the_mask(tmp_path, settings):
     keys = tables()
     keys["parties"]["b"] = {"data": keys["parties"]["b"][:200], "width": 3}

@@ -51,6 +51,7 @@ def test_label_files_with_the_same_flipped_labels_give_the_same_messages(
 
 
 @pytest.mark.usefixtures("quick")
+@pytest.mark.slow
 def test_without_protection_the_messages_depend_on_the_true_labels(tmp_path, monkeypatch):
     keys = tables(parties="a")
     other = keys | {"labels": keys["labels"].assign(y=np.roll(keys["labels"]["y"], 1))}
@@ -75,6 +76,7 @@ def test_flips_follow_the_stored_secret_and_the_id_alone(tmp_path):
     assert not torch.equal(rows_of(job, bytes(32)).training_targets, rows.training_targets)
 
 
+@pytest.mark.slow
 def test_the_final_head_learns_the_true_labels(tmp_path):
     keys = tables(rows=800, parties="ab")
     metrics = train(**keys, out=tmp_path, label_epsilon=EPSILON, defense="none", rounds=3, seed=0)

@@ -47,6 +47,7 @@ def stored(folder):
 
 
 @pytest.mark.parametrize("matching", ["private", "plain"])
+@pytest.mark.slow
 def test_no_marker_leaves_its_side(tmp_path, quick, caplog, matching):
     job, rows = marked(tmp_path, matching)
     grid, server = grid_of(job, resident=False), job.out / "server"

@@ -19,6 +19,7 @@ def model(tmp_path_factory):
     return out
 
 
+@pytest.mark.slow
 def test_a_row_gets_the_same_answer_whatever_comes_with_it(model):
     everything = predict(model, PARTIES).set_index("id")
     rows = KEYS["labels"][["id"]].sample(7, random_state=0)
@@ -91,6 +92,7 @@ def test_a_mistake_is_named(model, parties, settings, message):
         predict(model, parties, **settings)
 
 
+@pytest.mark.slow
 def test_a_party_of_another_training_is_refused_and_certificates_need_rvfr(model, tmp_path, quick):
     train(**KEYS, out=tmp_path, seed=0, rounds=1, defense="none")
     with pytest.raises(VflError, match="Certificates need"):

@@ -32,6 +32,7 @@ def test_one_party_cannot_move_another_by_a_single_bit(tmp_path, settings, quick
         torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_without_quarantine_it_can(tmp_path, quick):
     before = weights_of_the_others(tmp_path / "before", defense="none")
     for name, change in CHANGES.items():

@@ -84,6 +84,7 @@ def test_the_batch_schedule_equals_pooled_training(tmp_path, optimizer, resident
     assert (federated["a"]["0.weight"] - untrained[0].weight).abs().max() > 1e-3
 
 
+@pytest.mark.slow
 def test_the_batch_schedule_learns_from_partly_shared_rows_and_own_features(tmp_path, quick):
     keys = tables(200)
     keys["labels"] = keys["labels"].merge(keys["parties"].pop("c"))
@@ -95,6 +96,7 @@ def test_the_batch_schedule_learns_from_partly_shared_rows_and_own_features(tmp_
     assert strategy.metrics["exchanges"] == 2 * math.ceil(140 / 8) + 4
 
 
+@pytest.mark.slow
 def test_the_epoch_schedule_takes_one_exchange_a_round_and_survives_restarts(tmp_path, quick):
     weights = []
     for resident in (True, False):
@@ -109,6 +111,7 @@ def test_the_epoch_schedule_takes_one_exchange_a_round_and_survives_restarts(tmp
 
 
 @pytest.mark.parametrize("schedule", ["epoch", "batch"])
+@pytest.mark.slow
 def test_early_stopping_restores_the_best_state_on_every_side(tmp_path, schedule, quick):
     from sklearn.metrics import log_loss
 

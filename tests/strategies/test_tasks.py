@@ -11,6 +11,7 @@ def fit_and_predict(keys, out, **settings):
     return metrics, predict(out, keys["parties"], rows=keys["labels"])
 
 
+@pytest.mark.slow
 def test_binary_with_a_chosen_positive_class_and_threshold(tmp_path):
     keys = tables(parties="a")
     words = keys["labels"]["y"] = keys["labels"]["y"].map({0: "fraud", 1: "ok"})
@@ -26,6 +27,7 @@ def test_binary_with_a_chosen_positive_class_and_threshold(tmp_path):
     assert strict["prediction"].eq("fraud").equals(chance > 0.8)
 
 
+@pytest.mark.slow
 def test_many_classes_in_the_users_own_words(tmp_path, quick):
     keys = tables(classes=3)
     words = keys["labels"]["y"] = keys["labels"]["y"].map(dict(enumerate(["ná", "007", "a, b"])))
@@ -53,6 +55,7 @@ def test_regression_answers_in_each_targets_own_units(tmp_path, count):
         assert (scored[column] - keys["labels"][name]).abs().mean() < keys["labels"][name].std() / 2
 
 
+@pytest.mark.slow
 def test_the_inferred_task_can_be_overridden(tmp_path, quick):
     metrics, scored = fit_and_predict(tables(classes=4), tmp_path, task="regression")
     assert metrics["task"] == "regression"
@@ -60,6 +63,7 @@ def test_the_inferred_task_can_be_overridden(tmp_path, quick):
 
 
 @pytest.mark.parametrize("defense", ["rvfr", "none"])
+@pytest.mark.slow
 def test_the_label_holders_own_features_count(tmp_path, defense, caplog):
     keys = tables(parties="a")
     keys["labels"] = keys["labels"].merge(keys["parties"]["a"])
@@ -88,6 +92,7 @@ def test_a_rare_class_in_a_sorted_file_is_found_by_the_default_training(tmp_path
     assert found[~truth].mean() < 0.02
 
 
+@pytest.mark.slow
 def test_classes_of_one_and_two_rows_do_not_stop_the_default_training(tmp_path, quick):
     keys = tables(classes=3)
     keys["labels"].loc[:2, "y"] = [7, 8, 8]
@@ -100,6 +105,7 @@ def test_classes_of_one_and_two_rows_do_not_stop_the_default_training(tmp_path, 
 @pytest.mark.parametrize(
     ("rows", "settings"), [(4, {}), (40, {"test_share": 0, "validation_share": 0})]
 )
+@pytest.mark.slow
 def test_very_few_rows_or_none_held_out(tmp_path, rows, settings, quick):
     metrics, scored = fit_and_predict(tables(rows), tmp_path, **settings)
     assert sum(metrics["split"].values()) == rows

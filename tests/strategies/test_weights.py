@@ -78,6 +78,7 @@ def test_a_split_by_date_needs_a_date_for_each_part():
 
 
 @pytest.mark.parametrize("schedule", ["epoch", "batch"])
+@pytest.mark.slow
 def test_weights_set_the_rate_that_the_model_predicts(tmp_path, schedule):
     keys = tables(600, parties="a")
     keys["parties"]["a"].iloc[:, 1:] = np.random.default_rng(1).normal(size=(600, 4))
@@ -90,6 +91,7 @@ def test_weights_set_the_rate_that_the_model_predicts(tmp_path, schedule):
     assert metrics["periods"]["test"] == [str(days[480].date()), str(days[-1].date())]
 
 
+@pytest.mark.slow
 def test_weights_reach_the_parties_unless_the_labels_are_protected(tmp_path, quick):
     keys = tables(120, parties="a")
     keys["labels"]["w"] = 1 + 3 * keys["labels"].y

@@ -99,6 +99,7 @@ def test_the_last_party_is_never_given_up(network):
         train(network, continue_without=True)
 
 
+@pytest.mark.slow
 def test_a_party_lost_in_a_prediction_is_named_in_every_row(network):
     train(network)
     before(network, envelope.LOOKUP, network.kill)
@@ -118,6 +119,7 @@ def test_a_changed_file_is_refused_by_name_and_resumes_once_restored(network):
     assert train(network)["parties"]["b"]["in_model"]
 
 
+@pytest.mark.slow
 def test_a_store_from_another_training_is_refused_by_name(network, tmp_path, monkeypatch):
     store = network.job.out / "parties" / "b"
     train(network)
@@ -142,6 +144,7 @@ def test_a_store_with_another_secret_is_refused_by_name(network):
     assert set(predict(network, without=["b"])["missing"]) == {"b"}
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_only_the_same_job(network):
     before(network, envelope.STEP, kill_server)
     with pytest.raises(Killed):
@@ -246,6 +249,7 @@ def test_a_label_holder_that_cannot_poll_is_never_told_to(network, monkeypatch):
 
 
 @pytest.mark.parametrize("same_id", [False, True])
+@pytest.mark.slow
 def test_a_predictor_takes_back_a_party_that_it_went_without(network, same_id):
     train(network)
     predictor = Predictor.on_grid(network, store=network.job.out / "server")

@@ -97,6 +97,7 @@ def same(found, expected):
     pd.testing.assert_frame_equal(found, expected.reset_index(drop=True), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_hidden_ids_get_the_answers_of_plain_ones_in_one_exchange_without_the_file(
     sides, monkeypatch
 ):
@@ -162,6 +163,7 @@ def test_a_changed_file_is_used_at_once_and_the_old_table_stays_shut(sides):
 
 @pytest.mark.parametrize("spoil", [lambda p: p.unlink(), lambda p: p.write_bytes(b"torn")])
 @pytest.mark.parametrize("files", ["server/**/*.rows.*", "parties/**/*.rows.*", "**/*.key.*"])
+@pytest.mark.slow
 def test_any_file_of_a_table_may_be_lost(sides, files, spoil):
     expected = sides.predictor().predict(ROWS)
     assert [spoil(path) for path in list(sides.out.glob(files))]
@@ -175,6 +177,7 @@ class Negate(PartyHook):
         return -embeddings if context.phase == "predict" else embeddings
 
 
+@pytest.mark.slow
 def test_a_partys_hooks_limits_and_allow_apply_to_a_table_that_is_already_sealed(sides):
     predictor = sides.predictor()
     before = predictor.predict(ROWS)
@@ -235,6 +238,7 @@ def test_a_party_that_offers_no_lookups_is_matched_as_before(sides, monkeypatch,
     assert [message.metadata.message_type for message in sides.sent_to("b")] == [envelope.HELLO]
 
 
+@pytest.mark.slow
 def test_a_second_batch_blinds_only_new_ids_counts_all_and_follows_the_file(sides, monkeypatch):
     monkeypatch.setattr("flwr_vfl.transport.lookups.BATCH_IDS", 50)
     sides.predictor().predict(ROWS[:90])
