@@ -85,6 +85,7 @@ def metric(client, name, **labels):
     return next(s.value for s in samples if (s.name, s.labels) == (f"flwr_vfl_{name}", labels))
 
 
+@pytest.mark.slow
 def test_concurrent_callers_get_the_answers_of_predict_and_are_counted(start, job):
     client, expected = start("--cache-seconds=600"), predict(job.out, job.files, rows=ROWS)
     assert client.base_url.host == "127.0.0.1"

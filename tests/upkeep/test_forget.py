@@ -59,6 +59,7 @@ def holders(folder, needles):
     return sorted(name for name, data in files(folder).items() if any(n in data for n in needles))
 
 
+@pytest.mark.slow
 def test_no_file_holds_the_ids_or_their_rows_and_nothing_else_changes(cli, used, trained):
     expected = predict(shutil.copytree(trained, used.with_name("copy")), KEYS["parties"])
     sample = sample_of(used / MODEL)
@@ -94,6 +95,7 @@ def test_no_file_holds_the_ids_or_their_rows_and_nothing_else_changes(cli, used,
     assert "Found 0 of the 13" in cli("forget out --ids ids.csv").out
 
 
+@pytest.mark.slow
 def test_after_a_kill_at_any_write_a_second_run_completes_it(used, tmp_path, monkeypatch):
     def run(folder):
         forget(Stores.at(folder), tmp_path / "ids.csv")
@@ -135,6 +137,7 @@ def test_a_running_predictor_drops_its_cache(cli, out):
     assert store.read_log("release", size)
 
 
+@pytest.mark.slow
 def test_a_running_training_refuses_it_and_a_deployed_party_goes_on(cli, tmp_path, quick):
     def meddle():
         before = files(tmp_path / "out")
@@ -177,6 +180,7 @@ def test_ids_are_compared_as_in_training(cli, tmp_path, quick):
     assert set(range(120)) - set(sample_of(tmp_path / "out" / MODEL).rows.tolist()) == {3}
 
 
+@pytest.mark.slow
 def test_a_scorecard_forgets_and_predicts_as_before(cli, tmp_path):
     train(**KEYS, out=(out := tmp_path / "out"), scorecard=True, party={"levels": 4}, seed=0)
     expected = predict(out, KEYS["parties"], matching="private", certify=True, explain=True)

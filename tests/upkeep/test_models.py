@@ -32,6 +32,7 @@ def test_a_party_takes_only_a_name_that_a_model_can_have(name):
     assert name_in(content) is None
 
 
+@pytest.mark.slow
 def test_a_deleted_model_leaves_nothing_and_its_folder_can_be_used_again(cli, out, quick):
     predict(out, KEYS["parties"], matching="private")
     assert cli("models out --delete 'churn 2031'").status == 0
@@ -92,6 +93,7 @@ def test_a_deployed_party_keeps_a_training_until_it_has_been_idle_for_a_day(cli,
     assert not list((tmp_path / "site/parties/a/matches").glob("*"))
 
 
+@pytest.mark.slow
 def test_a_running_training_is_left_alone(cli, tmp_path, quick):
     def meddle():
         for line in ("out --clean", "out/parties/a --clean", "out --delete 'churn 2031'"):
