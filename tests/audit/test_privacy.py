@@ -14,6 +14,7 @@ from tests.federations import tables, write
 pytestmark = pytest.mark.slow
 
 HOSTILE = "<b>$x^$"
+WITHOUT_LEVELS = [attack for attack in ATTACKS if attack != "steering-later"]
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +49,7 @@ def test_a_table_job_is_attacked_both_ways_and_left_as_it_was(tmp_path):
     assert files(tmp_path) == before
     findings = json.loads(json.dumps(section.findings, allow_nan=False))
     party, presets = findings["parties"]["a"], findings["presets"]
-    assert (list(party["attacks"]), findings["skipped"]) == (list(ATTACKS), [])
+    assert (list(party["attacks"]), findings["skipped"]) == (WITHOUT_LEVELS, [])
     assert party["attacks"]["stored-model"]["columns"][HOSTILE] > 0.9
     assert party["baselines"]["class-mean"]["columns"][HOSTILE] < 0.1
     assert [name for name, row in presets.items() if row["is_current"]] == ["off"]
@@ -105,7 +106,7 @@ def test_a_party_audits_its_images_with_nothing_but_its_file_and_store(digits, t
     assert section.shows_private_rows
     assert section.html.count("<img") == 1
     assert party["attacks"]["stored-model"]["ssim"] > party["baselines"]["mean"]["ssim"]
-    assert set(ATTACKS) - set(party["attacks"]) == {"fsha-labels"}
+    assert set(WITHOUT_LEVELS) - set(party["attacks"]) == {"fsha-labels"}
     assert section.findings["labels"] is section.findings["metric"] is None
 
 
