@@ -30,7 +30,7 @@ STATISTIC_NAMES = METRIC_NAMES | {
 
 def figure(value: float) -> str:
     """Write a statistic with three decimals, unless it is very large or very small."""
-    if abs(value) >= 1000:
+    if abs(value) >= 100:
         return f"{value:,.0f}"
     return f"{value:.1e}" if 0 < abs(value) < 0.0005 else f"{value:.3f}"
 
