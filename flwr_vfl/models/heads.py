@@ -115,6 +115,7 @@ def fit_head(
     noise = input_noise(task, features)
     # A regression's tail, or a rare class, is a few rows, which take many passes to fit.
     steps = _STEPS_BETWEEN_CHECKS * {"multiclass": 1, "binary": 2, "regression": 4}[task.kind]
+    tail = _beyond(validation, train) if task.is_regression else None
     with seeded(draw_seed(generator), features.device):
         for check in range(checks):
             set_learning_rate(optimizer, 1 - check / checks)
@@ -126,11 +127,24 @@ def fit_head(
                 step_head(head, optimizer, task, train, batches[start : start + stride], noise)
                 if len(validation.features):
                     loss = measure_risk(head, task, validation)
+                    if tail is not None and (count := len(tail.features)):
+                        loss += measure_risk(head, task, tail) * count / len(features)
                     if loss < best_loss:
                         best_loss, best_state = loss, copy.deepcopy(head.state_dict())
     if best_state is not None:
         head.load_state_dict(best_state)
     head.eval()
+
+
+def _beyond(validation: Examples, train: Examples) -> Examples:
+    """Return the training rows whose targets lie outside the range of the validation targets.
+
+    The validation rows cannot tell whether those were learnt, and would stop a fit before they are.
+    """
+    if not len(validation.targets):
+        return validation
+    low, high = validation.targets.aminmax(dim=0)
+    return train.take(((train.targets < low) | (train.targets > high)).any(1))
 
 
 def step_head(
