@@ -183,7 +183,8 @@ class LeastSquares(Estimator):
 @pytest.mark.slow
 def test_a_user_plugs_in_a_learner(tmp_path):
     keys = job("regression")
-    assert train(**keys, out=tmp_path, scorecard=True, learner=LeastSquares)["test"]["r2"] > 0.8
+    metrics = train(**keys, out=tmp_path, scorecard=True, learner=LeastSquares, seed=0)
+    assert metrics["test"]["r2"] > 0.8
     again = {"learner": LeastSquares, "party": {"learner": LeastSquares}}
     assert (
         len(predict(tmp_path, keys["parties"], rows=keys["labels"], explain=True, **again)) == 700

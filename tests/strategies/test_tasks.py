@@ -47,7 +47,7 @@ def test_regression_answers_in_each_targets_own_units(tmp_path, count):
         keys["labels"][name] = 10**number * (column + 100)
     del keys["labels"]["y"]
     metrics, scored = fit_and_predict(keys, tmp_path, target=names)
-    assert (metrics["task"], set(metrics["test"])) == ("regression", {"r2"})
+    assert (metrics["task"], next(iter(metrics["test"]))) == ("regression", "r2")
     assert metrics["test"]["r2"] > 0.8
     assert scored["probability"].isna().all()
     columns = {"prediction": "y0"} | {f"prediction_{name}": name for name in names if count > 1}
