@@ -23,6 +23,8 @@ _BINARY_NOISE = 0.8
 _BINARY_FEATURE_SIZE = 0.025, 0.125
 _STEPS_BETWEEN_CHECKS, _EARLY_STEPS = 25, 10
 _MAX_STEPS_BETWEEN_CHECKS = 150
+# In standard deviations of the target.
+_FAR_TAIL = 4
 
 
 class Head(nn.Module):
@@ -137,14 +139,16 @@ def fit_head(
 
 
 def _beyond(validation: Examples, train: Examples) -> Examples:
-    """Return the training rows whose targets lie outside the range of the validation targets.
+    """Return the training rows in a far tail that the validation targets do not reach.
 
     The validation rows cannot tell whether those were learnt, and would stop a fit before they are.
     """
     if not len(validation.targets):
         return validation
     low, high = validation.targets.aminmax(dim=0)
-    return train.take(((train.targets < low) | (train.targets > high)).any(1))
+    targets = train.targets
+    is_far = (targets - targets.mean(0)).abs() > _FAR_TAIL * targets.std(0, correction=0)
+    return train.take((is_far & ((targets < low) | (targets > high))).any(1))
 
 
 def step_head(
