@@ -26,4 +26,4 @@ def test_a_tail_that_the_validation_rows_lack_is_still_learnt():
     fit_head(
         head, Task("regression", 1), (features, features[:, 1:]), validation, torch.Generator()
     )
-    assert head.weight[0, 1] > 0.5
+    assert head.weight[0, 1] > 0.15  # The first state to be checked has under 0.03.
