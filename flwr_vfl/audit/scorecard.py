@@ -14,7 +14,7 @@ from flwr_vfl.data.labels.reading import Target
 from flwr_vfl.hooks.pipeline import Pipeline
 from flwr_vfl.models.additive import as_outputs
 from flwr_vfl.models.levels import fit_levels, nearest_level
-from flwr_vfl.models.task import METRIC_NAMES
+from flwr_vfl.models.task import METRIC_NAMES, weighted_mean
 from flwr_vfl.randomness import seeded
 from flwr_vfl.strategies.frozen import Embedded, fit_final
 from flwr_vfl.strategies.model import ServerModel, build_head
@@ -34,7 +34,9 @@ def audit_scorecard(model: ServerModel, data: Embedded) -> Section:
     choices = [trusted]
     if strongest not in trusted and len(model.manifest.weights) > len(trusted) + 1:
         choices.append([*trusted, strongest])
-    guess = task.measure(model.tensors["baseline"].expand(len(rows), -1), rows.targets)
+    guess = task.measure(
+        model.tensors["baseline"].expand(len(rows), -1), rows.targets, rows.weights
+    )
     findings = {
         "metric": (metric := task.headline(guess)),
         "rows": len(rows),
@@ -67,13 +69,14 @@ def worst_case(model: ServerModel, rows: Embedded, liars: Sequence[str] = ()) ->
     interval = model.interval(model.points(rows.blocks, rows.mask), scores, liars)
     if task.kind == "multiclass":
         assert interval.certified is not None
-        return float((interval.certified & (task.decide(scores) == targets)).double().mean())
+        proven = interval.certified & (task.decide(scores) == targets)
+        return float(weighted_mean(proven.double(), rows.weights))
     if task.is_regression:
         targets = targets[:, :1]
         worst = interval.low.where(2 * targets[:, 0] > interval.low + interval.high, interval.high)
-        return task.measure(worst[:, None], targets).get("r2", 0.0)
+        return task.measure(worst[:, None], targets, rows.weights).get("r2", 0.0)
     worst = interval.low.where(targets == 1, interval.high).logit(1e-15)
-    measured = task.measure(as_outputs(task, worst[:, None]), targets)
+    measured = task.measure(as_outputs(task, worst[:, None]), targets, rows.weights)
     return measured[task.headline(measured)]
 
 
@@ -85,7 +88,8 @@ def _trade(
     for bound in (None, *sorted({*_BOUNDS, own or _BOUNDS[0]}, reverse=True)):
         is_current = bound == own and trusted == list(model.settings.trusted)
         other = model if is_current else _rebounded(model, data, bound, trusted)
-        clean = model.task.measure(other.predict(rows.blocks, rows.mask).scores, rows.targets)
+        scores = other.predict(rows.blocks, rows.mask).scores
+        clean = model.task.measure(scores, rows.targets, rows.weights)
         untrusted = [party for party in model.manifest.weights if party not in trusted]
         lines.append(
             {

@@ -22,10 +22,10 @@ _WHO: dict[Attacker, str] = {
 
 
 def verdicts(findings: Figures) -> list[Verdict]:
-    """Return one verdict for each kind of label holder, one on the labels, and any gaps."""
-    found = [verdict for attacker in _WHO if (verdict := _features(findings, attacker))]
-    if findings["labels"] and findings["labels"]["parties"]:
-        found.append(_labels(findings["labels"]))
+    """Return one verdict on the labels, one for each kind of label holder, and any gaps."""
+    labels = findings["labels"]
+    found = [_labels(labels)] if labels and labels["parties"] else []
+    found += [verdict for attacker in _WHO if (verdict := _features(findings, attacker))]
     found += [
         Verdict("bad", f"'{name}': {party['warning']}")
         for name, party in findings["parties"].items()
@@ -97,7 +97,10 @@ def _advice(findings: Figures, attacker: Attacker, worst: str) -> str:
     if attacker == "no data" and findings["parties"][worst]["rotation"] == "none":
         return "Give the party a bottom with dense layers, and switch its rotation on."
     if attacker == "no data":
-        return "A rotation hides little of a few columns that move together. Set release limits."
+        return (
+            "A rotation hides little of a few columns that move together. Set privacy = "
+            '"moderate" or levels = 16 for that party.'
+        )
     trust = "Leave out any column that the label holder must never learn."
     party = findings["parties"][worst]
     if attacker == "cheating" and (later := party["attacks"].get("steering-later")):
