@@ -152,8 +152,8 @@ def _verdicts(findings: dict[str, Any]) -> list[Verdict]:
         return []
     text = (
         f"Whatever {findings['liars']} untrusted {'party' if findings['liars'] == 1 else 'parties'}"
-        f" may send or may have done in training, {label} is proven to stay at "
-        f"{now['worst']:.3f} or more, against {now['clean']:.3f} without lies."
+        f" may send or may have done in training, {label} falls from {now['clean']:.3f} to "
+        f"{now['worst']:.3f} at worst. That is proven."
     )
     kept = (now["worst"] - guess) / (now["clean"] - guess)
     if kept >= _HOLDS:
@@ -170,7 +170,7 @@ def _verdicts(findings: dict[str, Any]) -> list[Verdict]:
         trusting = f" and '{findings['strongest']}' trusted" if alternatives else ""
         advice = (
             f"With max_influence = {best['max_influence']:g}{trusting}, these figures would be "
-            f"{best['worst']:.3f} and {best['clean']:.3f}."
+            f"{best['clean']:.3f} and {best['worst']:.3f}."
         )
     return [Verdict("caution" if kept >= _BENDS else "bad", f"{text} {advice}")]
 

@@ -21,4 +21,4 @@ def test_no_attack_of_the_audit_beats_the_exact_worst_case(scorecard):
         result = trial.run(attack, ["b"])
         assert result["outside_interval"] == 0
         assert trial.score(result) >= now["parties"]["b"] - 1e-3  # Rounding breaks ties.
-    assert f"is proven to stay at {now['worst']:.3f}" in section.verdicts[0].text
+    assert f"to {now['worst']:.3f} at worst" in section.verdicts[0].text
