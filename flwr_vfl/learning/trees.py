@@ -100,15 +100,18 @@ class BoostedTrees(Estimator):
 
     def _settings(self, train: Problem) -> dict[str, Any]:
         rows, is_value = len(train.inputs), train.loss == "squared"
-        leaf = int(np.clip(rows // 40, 1, 5 if is_value else 30))
+        # A leaf must be small enough to hold a part of the rarest class alone.
+        counts = np.concatenate([train.targets.sum(0), (1 - train.targets).sum(0)])
+        rarest = rows if is_value else counts[counts > 0].min()
+        leaf = int(np.clip(min(rows // 40, rarest // 4), 1, 5 if is_value else 30))
         defaults = {
             "learning_rate": 0.1,
             "num_leaves": 31 if is_value else 12,
             "min_data_in_leaf": leaf,
             "min_data_per_group": leaf,
             "min_data_in_bin": 1,
-            # A heavy tail needs bins of its own.
-            "max_bin": 1023 if is_value else 255,
+            # A heavy tail, or a rare class, needs bins of its own.
+            "max_bin": 1023 if is_value else int(np.clip(10 * rows / rarest, 255, 2047)),
             "lambda_l2": 0 if is_value else min(5, rows / 200),
             "feature_fraction_bynode": 0.8,
             "seed": train.seed,

@@ -120,9 +120,9 @@ def test_levels_keep_a_rare_class_and_a_tail_apart(tmp_path):
 
     (y, parties), (truth, new) = accounts(8000, 0), accounts(8000, 1)
     fit(tmp_path / "three", y, parties)
-    assert (
-        predict(tmp_path / "three", new)["prediction"][truth == "fraud"] == "fraud"
-    ).mean() > 0.9
+    is_flagged = predict(tmp_path / "three", new)["prediction"] == "fraud"
+    assert is_flagged[truth == "fraud"].mean() > 0.9
+    assert (truth[is_flagged] == "fraud").mean() > 0.85
     fit(tmp_path / "two", y == "fraud", parties)
     chance = predict(tmp_path / "two", new)["probability"]
     assert average_precision_score(truth == "fraud", chance) > 0.92
