@@ -57,8 +57,9 @@ class LocalGrid(Grid):
         for message in messages:
             if (context := self._contexts.get(message.metadata.dst_node_id)) is not None:
                 ids.append(str(next(self._numbers)))
-                # Flower's own grids set the id this way: it has no setter.
-                vars(message.metadata)["_message_id"] = ids[-1]
+                # These have no setters. After a simulation on Ray, Flower goes on giving every
+                # new message in this process that simulation's run id.
+                vars(message.metadata).update(_message_id=ids[-1], _run_id=self._run.run_id)
                 self.dispatch(message, context)
         return ids
 
