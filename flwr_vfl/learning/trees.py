@@ -14,7 +14,7 @@ from flwr_vfl.data.names import Names
 from flwr_vfl.errors import InputError
 from flwr_vfl.learning.estimator import Estimator, Floats, Problem
 
-_MOST_ROUNDS, _PATIENCE = 400, 15
+_RATE, _MOST_ROUNDS, _PATIENCE = 0.1, 400, 15
 _OBJECTIVES = {"logistic": "binary", "softmax": "multiclass", "squared": "regression"}
 _DETERMINISTIC = {"deterministic": True, "force_col_wise": True, "verbosity": -1}
 
@@ -87,25 +87,27 @@ class BoostedTrees(Estimator):
             )
 
         data, stop = dataset(train, None), lightgbm.early_stopping(_PATIENCE, verbose=False)
+        settings, rounds = self._settings(train)
         try:
             return lightgbm.train(
-                self._settings(train),
-                data,
-                _MOST_ROUNDS,
-                [dataset(held_out, data)],
-                callbacks=[stop],
+                settings, data, rounds, [dataset(held_out, data)], callbacks=[stop]
             )
         except lightgbm.basic.LightGBMError as error:
             raise InputError(f"LightGBM refused: {error} Check the learner's settings.") from error
 
-    def _settings(self, train: Problem) -> dict[str, Any]:
+    def _settings(self, train: Problem) -> tuple[dict[str, Any], int]:
+        """Return LightGBM's parameters, and the most rounds."""
         rows, is_value = len(train.inputs), train.loss == "squared"
         # A leaf must be small enough to hold a part of the rarest class alone.
         counts = np.concatenate([train.targets.sum(0), (1 - train.targets).sum(0)])
         rarest = rows if is_value else counts[counts > 0].min()
         leaf = int(np.clip(min(rows // 40, rarest // 4), 1, 5 if is_value else 30))
+        # With many rows of every class, fewer and longer steps lose little and save most of the
+        # time. A rare class needs short ones.
+        step = float(np.clip(min(rows, 2 * rarest) / 60_000, 1, 2.5))
+        rounds = _MOST_ROUNDS if "learning_rate" in self._parameters else round(_MOST_ROUNDS / step)
         defaults = {
-            "learning_rate": 0.1,
+            "learning_rate": _RATE * step,
             "num_leaves": 31 if is_value else 12,
             "min_data_in_leaf": leaf,
             "min_data_per_group": leaf,
@@ -122,7 +124,7 @@ class BoostedTrees(Estimator):
             "monotone_constraints": self._signs if any(self._signs) else [],
             "num_threads": torch.get_num_threads(),
         }
-        return defaults | self._parameters | fixed | _DETERMINISTIC
+        return defaults | self._parameters | fixed | _DETERMINISTIC, rounds
 
     def _raw(self, inputs: Floats, **kind: Any) -> list[Floats]:
         table, threads = self._table(inputs), torch.get_num_threads()
