@@ -158,22 +158,24 @@ class CrossFitted(Learner):
             left_out, estimator = folds[shuffled] == fold, self.module.build()
             fitted, held_out = shuffled[~left_out], shuffled[left_out]
             estimator.fit(
-                _sample(problem, fitted, _MOST_FITTED), _sample(problem, held_out, _MOST_HELD_OUT)
+                _sample(problem, strata, fitted, _MOST_FITTED),
+                _sample(problem, strata, held_out, _MOST_HELD_OUT),
             )
             state |= storage.nest(str(fold), estimator.state_dict())
         # Through the stored form, so that this process and a new one give the same scores.
         self.module.load_state_dict(state)
 
 
-def _sample(problem: Problem, shuffled: NDArray[np.intp], most: int) -> Problem:
+def _sample(
+    problem: Problem, strata: NDArray[Any], shuffled: NDArray[np.intp], most: int
+) -> Problem:
     """Return up to `most` of the `shuffled` rows, so that a rare class keeps all of its own.
 
     The classes get equal numbers as far as they have them, and weights restore their shares.
     """
     if len(shuffled) <= most or problem.loss == "squared":
         return problem.take(shuffled[:most])
-    targets = problem.targets[shuffled]
-    classes = targets.argmax(1) if problem.loss == "softmax" else targets[:, 0].astype(np.intp)
+    classes = strata[shuffled].astype(np.intp)
     counts, ranks = np.bincount(classes), np.empty_like(classes)
     ranks[classes.argsort(kind="stable")] = np.concatenate([np.arange(n) for n in counts])
     kept = np.sort(ranks.argsort(kind="stable")[:most])

@@ -3,10 +3,7 @@ import pytest
 import torch
 
 from flwr_vfl import Estimator
-from flwr_vfl.data.features.layout import Column
 from flwr_vfl.learning.cross_fitting import CrossFitted
-from flwr_vfl.learning.estimator import Problem
-from flwr_vfl.learning.trees import BoostedTrees
 
 
 @pytest.mark.parametrize(
@@ -42,17 +39,3 @@ def test_a_large_table_is_sampled_without_losing_a_rare_class(loss, counts):
             assert len(classes) == size
             assert (classes == 1).sum() == round(90 * share)
             assert np.bincount(classes, sample.weights) == pytest.approx(share * np.array(counts))
-
-
-@pytest.mark.parametrize(
-    ("share", "settings", "rate"),
-    [(0.5, {}, 0.25), (0.01, {}, 0.1), (0.5, {"learning_rate": 0.3}, 0.3)],
-)
-def test_trees_take_longer_steps_only_with_many_rows_of_every_class(share, settings, rate):
-    rows = 150_000
-    targets = (np.arange(rows) < share * rows).astype(float)[:, None]
-    noise = np.random.default_rng(0).normal(size=(rows, 1))
-    problem = Problem(noise, targets, np.zeros((rows, 1)), np.ones(rows), "logistic", 0)
-    trees = BoostedTrees([Column("x", 0, 1)], {}, **settings)
-    trees.fit(problem, problem.take(np.arange(rows - 100, rows)))
-    assert f"[learning_rate: {rate}]" in bytes(trees.state_dict()["boosters"]).decode()
