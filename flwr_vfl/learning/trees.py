@@ -134,11 +134,11 @@ class BoostedTrees(Estimator):
     def _table(self, inputs: Floats) -> Floats:
         """Return one value per column: a category's number, or NaN where it is missing."""
         features = inputs.reshape(len(inputs), -1)
-        table = features[:, [column.start for column in self._columns]].astype(np.float32)
+        table = np.empty((len(inputs), len(self._columns)), np.float32)
         for index, column in enumerate(self._columns):
-            own = features[:, column.start : column.stop]
             if column.is_category:
-                table[:, index] = np.where(own.any(1), own.argmax(1), np.nan)
-            elif column.flags:
-                table[own[:, -column.flags :].any(1), index] = np.nan
+                identities = column.identities(features)
+                table[:, index] = np.where(identities < 0, np.nan, identities)
+            else:
+                table[:, index] = column.quantities(features)[:, 0]
         return table
