@@ -1,6 +1,7 @@
 """All that differs between the versions of Flower that flwr_vfl runs on, from 1.21."""
 
 import time
+from collections.abc import Callable
 from importlib.metadata import version
 from importlib.util import find_spec
 
@@ -20,6 +21,8 @@ __all__ = [
     "Run",
     "create_message",
     "node_start_times",
+    "party_requirement",
+    "ray_simulation",
     "require",
     "require_web_framework",
     "supports",
@@ -53,6 +56,30 @@ def require(part: str, otherwise: str) -> None:
             f"Flower {needed} is needed for {part}, and {INSTALLED} is installed. Install that "
             f"version, or {otherwise}."
         )
+
+
+def ray_simulation() -> Callable[..., None]:
+    """Return Flower's ``run_simulation``, or raise `VflError` if it or Ray is not here."""
+    require("the Ray runtime", "use the runtime 'local'")
+    if find_spec("ray") is None:
+        raise VflError(
+            "The runtime 'ray' needs Ray, which is not installed. Run: pip install "
+            "'flwr[simulation]', or use the runtime 'local'."
+        )
+    try:
+        from flwr.simulation import run_simulation
+    except ImportError:
+        raise VflError(
+            f"Flower {INSTALLED} no longer has run_simulation, which the runtime 'ray' calls. "
+            "Simulate on Ray with 'flwr run', or use the runtime 'local'."
+        ) from None
+    return run_simulation
+
+
+def party_requirement() -> str:
+    """Return the requirement on Flower for a party, which ``flwr-vfl serve`` must support."""
+    oldest = _NEEDS["flwr-vfl serve"][0]
+    return f"flwr=={INSTALLED}" if supports("flwr-vfl serve") else f"flwr=={oldest}.*"
 
 
 def require_web_framework() -> None:

@@ -10,8 +10,8 @@ from sklearn.metrics import get_scorer
 
 from flwr_vfl import Job
 from flwr_vfl.data.labels.splitting import TEST, TRAIN
-from flwr_vfl.jobs.job import rows_of
 from flwr_vfl.models.task import HEADLINES
+from flwr_vfl.simulation.job import rows_of
 from simulations.federations import TARGETS, arguments, federation, print_row, trained
 
 _TABLES = ("credit", "bank", "housing")

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from flwr_vfl import storage, train
+from flwr_vfl import train
+from flwr_vfl.store import storage
 
 TARGETS = {
     "credit": "default",

@@ -13,10 +13,10 @@ import torch
 
 from flwr_vfl import predict
 from flwr_vfl.clients.store import Store
-from flwr_vfl.data.row_tags import tags_of
 from flwr_vfl.log import logger
+from flwr_vfl.prediction.embedded import Embedded
 from flwr_vfl.protocol.sealing import TAG_BYTES, input_of
-from flwr_vfl.strategies.frozen import Embedded
+from flwr_vfl.store.row_tags import tags_of
 from flwr_vfl.upkeep.forgetting import forget
 from flwr_vfl.upkeep.stores import Stores
 from simulations.federations import federation, print_row

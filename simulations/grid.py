@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from flwr_vfl import storage
 from flwr_vfl.errors import InputError
-from flwr_vfl.runtimes.ray_cluster import ray_cluster
+from flwr_vfl.simulation.runtimes.ray_cluster import ray_cluster
+from flwr_vfl.store import storage
 
 Result = dict[str, Any]
 Cells = Mapping[str, tuple[Any, ...]]

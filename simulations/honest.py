@@ -13,7 +13,7 @@ from sklearn.metrics import average_precision_score, r2_score, roc_auc_score
 from flwr_vfl import Job, predict
 from flwr_vfl.attacks import Scale
 from flwr_vfl.data.labels.splitting import TEST
-from flwr_vfl.jobs.job import rows_of
+from flwr_vfl.simulation.job import rows_of
 from simulations.federations import arguments, federation, print_row, trained
 
 _CUTS = ("credit", "bank", "housing", "credit-4000", "bank-4000", "housing-4000", "credit-own")

@@ -14,11 +14,12 @@ import pandas as pd
 from scipy.stats import ks_2samp
 from sklearn import metrics
 
-from flwr_vfl import Job, predict, storage
+from flwr_vfl import Job, predict
 from flwr_vfl.audit.report import AuditSettings, audit
 from flwr_vfl.data.labels.splitting import TEST
-from flwr_vfl.jobs.job import rows_of
 from flwr_vfl.log import logger
+from flwr_vfl.simulation.job import rows_of
+from flwr_vfl.store import storage
 from simulations.federations import arguments, federation, print_row, trained
 
 MODELS: dict[str, dict[str, Any]] = {"default": {}, "scorecard": {"scorecard": True}}

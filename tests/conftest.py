@@ -3,7 +3,7 @@ import os
 import pytest
 
 # Before Flower or Ray is imported: both read these once.
-from flwr_vfl.runtimes.quiet import LOOPBACK, QUIET, quiet_home
+from flwr_vfl.simulation.runtimes.quiet import LOOPBACK, QUIET, quiet_home
 
 os.environ.update(QUIET | LOOPBACK | {"FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1"})
 os.environ.pop("RAY_ADDRESS", None)
@@ -34,20 +34,20 @@ def quiet_environment():
 @pytest.fixture
 def quick(monkeypatch):
     """Fit every model for a few steps only, for tests of the protocol rather than of accuracy."""
-    monkeypatch.setattr("flwr_vfl.learning.bottom._MIN_LOCAL_STEPS", 3)
-    monkeypatch.setattr("flwr_vfl.strategies.schedules._MIN_HEAD_STEPS", 3)
-    monkeypatch.setattr("flwr_vfl.models.heads._STEPS_BETWEEN_CHECKS", 2)
+    monkeypatch.setattr("flwr_vfl.learners.bottom._MIN_LOCAL_STEPS", 3)
+    monkeypatch.setattr("flwr_vfl.schedules.epoch._MIN_HEAD_STEPS", 3)
+    monkeypatch.setattr("flwr_vfl.heads.head._STEPS_BETWEEN_CHECKS", 2)
     monkeypatch.setattr("flwr_vfl.audit.subset_heads._STEPS_BETWEEN_CHECKS", 2)
-    monkeypatch.setattr("flwr_vfl.recovery.subspace._FEWEST_STEPS", 10)
+    monkeypatch.setattr("flwr_vfl.defenses.numerical.subspace._FEWEST_STEPS", 10)
     monkeypatch.setattr("flwr_vfl.defenses.baselines._VFLIP_STEPS", 10)
-    monkeypatch.setattr("flwr_vfl.learning.network._MOST_CHECKS", 2)
-    monkeypatch.setattr("flwr_vfl.learning.trees._MOST_ROUNDS", 20)
+    monkeypatch.setattr("flwr_vfl.learners.network._MOST_CHECKS", 2)
+    monkeypatch.setattr("flwr_vfl.learners.trees._MOST_ROUNDS", 20)
 
 
 @pytest.fixture(scope="session")
 def digits():
     """The labels, target and four parties of the embedded digits."""
-    from flwr_vfl.jobs.digits import digits_job
+    from flwr_vfl.simulation.digits import digits_job
 
     return digits_job()
 

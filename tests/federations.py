@@ -3,8 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from flwr_vfl import Job, storage
-from flwr_vfl.jobs.simulation import local_grid, party_node
+from flwr_vfl import Job
+from flwr_vfl.simulation.parties import local_grid, party_node
+from flwr_vfl.store import storage
 
 
 def tables(rows=300, parties=("a", "b", "c"), seed=0, classes=2):

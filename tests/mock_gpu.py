@@ -14,6 +14,8 @@ DEVICE = torch.device("cpu", 1)
 # These take a tensor from either device, for its values or only for its shape.
 _EITHER = {"copy_", "expand_as", "view_as", "reshape_as", "_has_compatible_shallow_copy_type"}
 _INDEXING = {"__getitem__", "__setitem__", "index_put", "index_put_"}
+# Along a dimension these also return indices, which CUDA does not choose repeatably.
+_UNREPEATABLE = {"median", "nanmedian", "kthvalue", "mode"}
 _HOST_ONLY = {"numpy", "__array__"}
 
 
@@ -64,6 +66,8 @@ class MockGpu(TorchFunctionMode):
         self.operations += wanted
         if any(on_gpu) and (name in _HOST_ONLY or kwargs.get("generator") is not None):
             raise RuntimeError(f"{name} needs the CPU, and got a tensor on the GPU")
+        if any(on_gpu) and name in _UNREPEATABLE and (args[1:] or kwargs):
+            raise RuntimeError(f"{name} has no deterministic CUDA kernel")
         if any(on_gpu) and name not in _EITHER and "device" not in kwargs:
             # Indices may come from the CPU, and so may single numbers.
             judged = tensors

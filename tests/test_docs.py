@@ -15,11 +15,12 @@ import pytest
 from flwr.app import Context, RecordDict
 
 import flwr_vfl
-from flwr_vfl import Job, defenses, storage
+from flwr_vfl import Job, defenses
 from flwr_vfl.clients.config import PartyFile
-from flwr_vfl.jobs.label_holder import LabelHolderFile
-from flwr_vfl.runtimes.local import LocalGrid
-from flwr_vfl.strategies.settings import PredictionSettings
+from flwr_vfl.deployment.label_holder import LabelHolderFile
+from flwr_vfl.prediction.settings import PredictionSettings
+from flwr_vfl.simulation.runtimes.local import LocalGrid
+from flwr_vfl.store import storage
 from tests.federations import tables, write
 
 ROOT = Path(__file__).parent.parent

@@ -11,7 +11,7 @@ from flwr.app import Context, RecordDict
 
 from flwr_vfl import Party, predict, train
 from flwr_vfl.attacks import Scale
-from flwr_vfl.runtimes.local import LocalGrid
+from flwr_vfl.simulation.runtimes.local import LocalGrid
 from flwr_vfl.testing import check_hook, fit_hooks, planted_embeddings, run_hooks
 from tests.federations import party_weights
 

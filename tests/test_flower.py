@@ -1,12 +1,15 @@
 """Parts that need a later Flower say so, and the rest does without it."""
 
 import sys
+import types
 from types import SimpleNamespace
 
 import pytest
 
 from flwr_vfl import VflError, flower, train
 from flwr_vfl.cli import main
+from flwr_vfl.clients.settings import Party
+from flwr_vfl.deployment.requirements import party_requirements
 from tests.federations import tables, write
 
 
@@ -42,7 +45,7 @@ def test_versions_are_compared_as_numbers(monkeypatch, installed, expected):
 
 def test_ray_is_refused_before_it_starts(monkeypatch, tmp_path):
     monkeypatch.setattr(flower, "INSTALLED", "1.21.0")
-    monkeypatch.setattr("flwr_vfl.runtimes.ray_simulation.ray_cluster", None)
+    monkeypatch.setattr("flwr_vfl.simulation.runtimes.ray_simulation.ray_cluster", None)
     with pytest.raises(VflError, match=r"1\.29 or newer is needed for the Ray runtime"):
         train(**tables(), out=tmp_path / "model", runtime="ray")
     assert not (tmp_path / "model").exists()
@@ -68,3 +71,21 @@ def test_the_endpoint_names_the_libraries_that_an_old_flower_lacks(monkeypatch, 
 def test_a_grid_that_lists_only_ids():
     grid = SimpleNamespace(get_node_ids=lambda: iter([7, 3]))
     assert flower.node_start_times(grid) == {7: "", 3: ""}
+
+
+def test_a_missing_ray_or_run_simulation_is_named(monkeypatch):
+    monkeypatch.setattr(flower, "INSTALLED", "1.50.0")
+    monkeypatch.setitem(sys.modules, "flwr.simulation", types.ModuleType("flwr.simulation"))
+    with pytest.raises(VflError, match=r"1\.50\.0 no longer has run_simulation.*flwr run"):
+        flower.ray_simulation()
+    monkeypatch.setattr(flower, "find_spec", lambda name: None)
+    with pytest.raises(VflError, match=r"needs Ray.*flwr\[simulation\]"):
+        flower.ray_simulation()
+
+
+@pytest.mark.parametrize(
+    ("installed", "pinned"), [("1.21.0", "1.42.*"), ("1.42.3", "1.42.3"), ("1.43.0", "1.42.*")]
+)
+def test_a_party_is_pinned_to_a_flower_that_serves(monkeypatch, installed, pinned):
+    monkeypatch.setattr(flower, "INSTALLED", installed)
+    assert f"\nflwr=={pinned}\n" in party_requirements(Party(data="a.csv"))

@@ -9,20 +9,21 @@ import pytest
 import torch
 from torch import nn
 
-from flwr_vfl import PartyHook, attacks, predict, storage, train
+from flwr_vfl import PartyHook, attacks, predict, train
 from flwr_vfl.attacks.fsha import Hijack
 from flwr_vfl.attacks.known_pairs import KnownPairs
 from flwr_vfl.attacks.known_weights import KnownWeights
 from flwr_vfl.attacks.label_inference import LabelInference
 from flwr_vfl.attacks.unsplit import UnSplit
 from flwr_vfl.audit.report import AuditSettings, audit
+from flwr_vfl.defenses.numerical.autoencoder import Autoencoder, fit_robust_autoencoder
+from flwr_vfl.defenses.numerical.descent import purify
 from flwr_vfl.devices import choose_device
 from flwr_vfl.errors import InputError
-from flwr_vfl.models.heads import fit_head, mlp_head
+from flwr_vfl.heads.head import fit_head, mlp_head
 from flwr_vfl.models.task import Task
 from flwr_vfl.randomness import seeded
-from flwr_vfl.recovery.autoencoder import Autoencoder, fit_robust_autoencoder
-from flwr_vfl.recovery.descent import purify
+from flwr_vfl.store import storage
 from tests import mock_gpu
 from tests.federations import party_weights, tables, write
 
@@ -37,8 +38,8 @@ KNOWN = [f"{row:05d}" for row in range(10)]
 @pytest.fixture(params=["mock", pytest.param("cuda", marks=[pytest.mark.gpu, NO_GPU])])
 def agree(request, monkeypatch, quick):
     """Return a function that checks ``compute("cuda")`` against ``compute("cpu")``."""
-    monkeypatch.setattr("flwr_vfl.recovery.autoencoder._STEPS_PER_ROUND", 2)
-    monkeypatch.setattr("flwr_vfl.recovery.descent._MOST_CHECKS", 2)
+    monkeypatch.setattr("flwr_vfl.defenses.numerical.autoencoder._STEPS_PER_ROUND", 2)
+    monkeypatch.setattr("flwr_vfl.defenses.numerical.descent._MOST_CHECKS", 2)
     # Noise is keyed by the weights' last bit, in which two devices differ.
     monkeypatch.setattr("flwr_vfl.clients.model.PartyModel.digest", lambda *_: "0" * 32)
     stream = property(lambda context: torch.Generator().manual_seed(context.step))
@@ -188,11 +189,26 @@ def test_float32_reaches_the_same_score(agree, tmp_path):
     agree(compute, 0.01)
 
 
-def test_the_audit(agree, tmp_path, monkeypatch):
+@pytest.mark.parametrize("settings", [{}, {"scorecard": True}], ids=["default", "scorecard"])
+def test_weights_sealed_tables_and_explanations(agree, tmp_path, settings):
+    keys = gappy()
+    keys["labels"]["w"] = np.arange(120) % 3 + 1
+
+    def compute(device):
+        trained(keys, out := tmp_path / device, device, weight="w", **settings)
+        asked = {"matching": "private", "explain": True, "certify": True, "device": device}
+        frame = predict(out, keys["parties"], rows=keys["labels"][:20], **asked)
+        return torch.tensor(frame.filter(regex="probability|points").to_numpy())
+
+    agree(compute)
+
+
+@pytest.mark.parametrize("settings", [{}, {"scorecard": True}], ids=["default", "scorecard"])
+def test_the_audit(agree, tmp_path, monkeypatch, settings):
     monkeypatch.setattr("flwr_vfl.attacks.adaptive._STEPS", 5)
 
     def compute(device):
-        trained(tables(rows=80), out := tmp_path / device, device)
+        trained(tables(rows=80), out := tmp_path / device, device, **settings)
         audit(out / "server", AuditSettings(only="robustness", device=device))
         findings = storage.load_json(out / "server" / "audit.json", "audit")["contributions"]
         return [party["shapley"] for party in findings["parties"].values()]
@@ -291,7 +307,10 @@ def test_hijacking_runs_on_the_device(agree, tmp_path):
         )
         trained(keys, tmp_path / device, device, defense="none", hooks=[lambda: hijack])
         # Its critic draws from the device's own random stream, so the values must differ.
-        return hijack.reconstruct(rows_on("cpu", 5, 16)).isfinite()
+        rebuilt = hijack.reconstruct(rows_on("cpu", 5, 16))
+        assert rebuilt.isfinite().all()
+        assert rebuilt.std(0).min() > 0
+        return list(rebuilt.shape)
 
     agree(compute)
 
@@ -301,7 +320,12 @@ def test_the_mock_refuses_what_cuda_would():
         here = torch.ones(3)
         there = here.to(mock_gpu.DEVICE)
         assert (there[here > 0] * here.sum()).device == mock_gpu.DEVICE
-        for mistake in (lambda: here + 2 * there, lambda: here[there > 0], there.numpy):
+        for mistake in (
+            lambda: here + 2 * there,
+            lambda: here[there > 0],
+            there.numpy,
+            lambda: there.median(0),
+        ):
             with pytest.raises(RuntimeError):
                 mistake()
 

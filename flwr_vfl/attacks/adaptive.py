@@ -12,7 +12,7 @@ from torch import Tensor
 
 from flwr_vfl.defenses import Consensus, Purification
 from flwr_vfl.hooks.server import Blocks, join, masked, split_like
-from flwr_vfl.strategies.model import ServerModel
+from flwr_vfl.prediction.model import ServerModel
 
 _DONORS = 10
 _RESTARTS = 5

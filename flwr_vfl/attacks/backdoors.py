@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from flwr_vfl.attacks.lies import AT_INFERENCE, chosen_rows, rows_of
 from flwr_vfl.hooks.party import PartyContext, PartyHook
-from flwr_vfl.storage import pack_json, unpack_json
+from flwr_vfl.store.storage import pack_json, unpack_json
 
 # How many times longer than an honest embedding a triggered one becomes under the batch schedule.
 _REACH = 30

@@ -10,14 +10,13 @@ from flwr_vfl.attacks.fsha_networks import Critic, fit_pilot
 from flwr_vfl.devices import DeviceName, choose_device
 from flwr_vfl.hooks.server import Blocks, Hook, HookContext
 from flwr_vfl.models.passes import forward_frozen
-from flwr_vfl.protocol.messages import Schedule
 from flwr_vfl.randomness import seeded
 
 BATCH = 128
 _GRADIENT_PENALTY = 10.0
 # The critic's steps for each release, and the factor on the party's step size at the end.
-_UPDATES: dict[Schedule, int] = {"batch": 3, "epoch": 60}
-_LAST_PACE: dict[Schedule, float] = {"batch": 0.02, "epoch": 0.1}
+_UPDATES: dict[str, int] = {"batch": 3, "epoch": 60}
+_LAST_PACE: dict[str, float] = {"batch": 0.02, "epoch": 0.1}
 
 
 class Hijack(Hook):
@@ -51,7 +50,7 @@ class Hijack(Hook):
         architecture: Callable[[], nn.Module],
         public: Tensor,
         steps: int,
-        schedule: Schedule = "batch",
+        schedule: str = "batch",
         public_classes: Tensor | None = None,
         clip: float | None = None,
         noise: float = 0.0,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from flwr_vfl.devices import DeviceName, choose_device
-from flwr_vfl.models.heads import fit_head, mlp_head
+from flwr_vfl.heads.head import fit_head, mlp_head
 from flwr_vfl.models.passes import forward_frozen
 from flwr_vfl.models.task import Task
 from flwr_vfl.privacy.randomized_response import keep_probability

@@ -23,7 +23,8 @@ from flwr_vfl.errors import InputError
 from flwr_vfl.hooks.party import PartyContext, PartyHook
 from flwr_vfl.hooks.server import Blocks
 from flwr_vfl.models.passes import forward_frozen
-from flwr_vfl.strategies.model import ServerModel, model_folder
+from flwr_vfl.prediction.model import ServerModel
+from flwr_vfl.store.layout import JobFolder
 
 
 @dataclass(kw_only=True)
@@ -47,7 +48,7 @@ class Insider(PartyHook):
 
     def observe(self, ids: Sequence[str]) -> tuple[ServerModel, Blocks, Tensor, Tensor]:
         """Return the model, the honest blocks and mask of `ids`, and the labels to attack."""
-        model = ServerModel.load(model_folder(Path(self.folder) / "server", self.model))
+        model = ServerModel.load(JobFolder(Path(self.folder)).holder.model(self.model).folder)
         manifest, like = model.manifest, model.tensors["baseline"]
         mask = torch.zeros(len(ids), len(manifest.parties), dtype=torch.bool)
         blocks = {}
@@ -68,8 +69,8 @@ class Insider(PartyHook):
         return model, blocks, mask, labels
 
     def _embed(self, party: str, model: str, ids: Sequence[str]) -> tuple[Tensor, Tensor]:
-        store = Store(Path(self.folder) / "parties" / party)
-        record, tensors = Record.load(store.model_folder(model))
+        store = Store(JobFolder(Path(self.folder)).party(party).folder)
+        record, tensors = Record.load(store.files.model(model).folder)
         settings = PartySettings.parse(record.settings | {"hooks": ()}, party)
         own = PartyModel(record, settings, store)
         own.load_final(tensors)

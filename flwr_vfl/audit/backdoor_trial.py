@@ -12,9 +12,9 @@ from flwr_vfl.attacks.backdoors import Backdoor
 from flwr_vfl.clients.settings import Party
 from flwr_vfl.data.labels.splitting import TEST, TRAIN
 from flwr_vfl.errors import InputError
-from flwr_vfl.jobs.job import Job, rows_of
-from flwr_vfl.jobs.prediction import predict
-from flwr_vfl.jobs.training import run_job
+from flwr_vfl.simulation.job import Job, rows_of
+from flwr_vfl.simulation.prediction import predict
+from flwr_vfl.simulation.training import run_job
 
 _KNOWN_ROWS = 10
 _TRIGGERED_ROWS = 2000

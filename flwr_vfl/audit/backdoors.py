@@ -11,10 +11,11 @@ from flwr_vfl.audit.privacy.cases import job_case
 from flwr_vfl.audit.section import Section, Verdict, render, unlogged
 from flwr_vfl.data.labels.reading import Target
 from flwr_vfl.errors import VflError
-from flwr_vfl.jobs.job import Job
 from flwr_vfl.log import logger
-from flwr_vfl.strategies.model import Manifest, model_folder
-from flwr_vfl.strategies.settings import StrategySettings
+from flwr_vfl.model_settings import StrategySettings
+from flwr_vfl.prediction.model import Manifest
+from flwr_vfl.simulation.job import Job
+from flwr_vfl.store.layout import JobFolder
 
 BACKDOORS: dict[str, type[Backdoor]] = {
     "gradient replacement": GradientReplacement,
@@ -32,7 +33,7 @@ def audit_backdoors(folder: Path, settings: StrategySettings) -> Section:
     """Return each backdoor's success for each party of the local job in `folder`."""
     case = job_case(folder, settings.device)
     classes = Target.from_state(
-        Manifest.load(model_folder(folder / "server", settings.model)).target
+        Manifest.load(JobFolder(folder).holder.model(settings.model).folder).target
     ).classes
     # A defence that was composed by hand is tried as it is. Users' own hooks are left out.
     stages = tuple(hook for hook in settings.hooks if hook.is_library_hook)

@@ -13,15 +13,15 @@ from flwr_vfl.audit.results import Results
 from flwr_vfl.audit.section import Section, Verdict, picture, plain, render
 from flwr_vfl.audit.trials import held_out
 from flwr_vfl.data.names import listing
+from flwr_vfl.evaluation.bootstrap import Bootstrap, interval
+from flwr_vfl.evaluation.statistics import Scored
 from flwr_vfl.hooks.server import masked
 from flwr_vfl.log import logger
-from flwr_vfl.models.bootstrap import Bootstrap, interval
-from flwr_vfl.models.shapley import EXACT_UP_TO, shapley_values
-from flwr_vfl.models.statistics import Scored
+from flwr_vfl.model_settings import OWN_FEATURES
 from flwr_vfl.models.task import METRIC_NAMES
-from flwr_vfl.strategies.frozen import Embedded
-from flwr_vfl.strategies.model import ServerModel
-from flwr_vfl.strategies.settings import OWN_FEATURES
+from flwr_vfl.prediction.embedded import Embedded
+from flwr_vfl.prediction.model import ServerModel
+from flwr_vfl.prediction.shapley import EXACT_UP_TO, shapley_values
 
 _SHAPLEY_ROWS = 6000
 

@@ -14,11 +14,11 @@ from flwr_vfl.audit.results import Results
 from flwr_vfl.audit.subset_heads import SubsetHeads
 from flwr_vfl.audit.trials import held_out
 from flwr_vfl.data.labels.splitting import TRAIN, VALIDATION
-from flwr_vfl.models.bootstrap import Bootstrap, interval
-from flwr_vfl.models.heads import Examples, feature_scale
+from flwr_vfl.evaluation.bootstrap import Bootstrap, interval
+from flwr_vfl.evaluation.statistics import Floats, Scored
+from flwr_vfl.heads.head import Examples, feature_scale
 from flwr_vfl.models.passes import forward_frozen
-from flwr_vfl.models.statistics import Floats, Scored
-from flwr_vfl.strategies.frozen import Embedded
+from flwr_vfl.prediction.embedded import Embedded
 
 REFITS = 5
 _RESAMPLES, _SUBSETS_AT_ONCE, _OUTPUTS_AT_ONCE = 80, 14, 140

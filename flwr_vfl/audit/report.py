@@ -5,7 +5,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from flwr_vfl import storage
 from flwr_vfl.audit import privacy
 from flwr_vfl.audit.backdoors import audit_backdoors
 from flwr_vfl.audit.conclusion import conclude, describe_quality
@@ -18,10 +17,12 @@ from flwr_vfl.audit.section import Section, Verdict, render
 from flwr_vfl.clients.config import load_party
 from flwr_vfl.devices import DeviceName
 from flwr_vfl.errors import InputError
-from flwr_vfl.jobs.job import changed_files
+from flwr_vfl.prediction.embedded import Embedded
+from flwr_vfl.prediction.model import ServerModel
 from flwr_vfl.settings import Settings, suggest
-from flwr_vfl.strategies.frozen import Embedded
-from flwr_vfl.strategies.model import ServerModel, model_folder
+from flwr_vfl.simulation.job import changed_files
+from flwr_vfl.store import storage
+from flwr_vfl.store.layout import HolderStore, JobFolder, Reports
 
 _SERVER_ALONE = (
     "This is the label holder's folder alone, so backdoors and privacy were not tested. Each party "
@@ -81,8 +82,9 @@ def audit(path: Path, settings: AuditSettings) -> Report:
 
 
 def _audit_model(folder: Path, settings: AuditSettings) -> Report:
-    store = folder / "server" if (folder / "server").is_dir() else folder
-    own, is_job = _model_folder(store, settings.model), (folder / "job.json").exists()
+    job = JobFolder(folder)
+    store = job.server if job.server.is_dir() else folder
+    own, is_job = _model_folder(store, settings.model), job.job.exists()
     if settings.group and settings.only not in (None, "performance"):
         raise InputError(f"--only {settings.only} gives no scores by group. Leave one of them out.")
     if settings.only == "privacy":
@@ -103,7 +105,7 @@ def _audit_model(folder: Path, settings: AuditSettings) -> Report:
         audit_contributions(results, (model, data)),
         audit_robustness(model, data, results),
     ]
-    if model.additive:
+    if model.has_points:
         sections.append(audit_scorecard(model, data))
     if not is_job:
         return _write(folder, sections, quality, [Verdict("caution", _SERVER_ALONE)])
@@ -123,7 +125,7 @@ def _changes(folder: Path) -> list[Verdict]:
 
 
 def _model_folder(store: Path, name: str | None) -> Path:
-    names = sorted(file.parent.name for file in store.glob("models/*/manifest.json"))
+    names = HolderStore(store).model_names()
     if not names:
         raise InputError(
             f"{store} holds no trained model. Give the folder that train wrote, or for a party's "
@@ -131,7 +133,7 @@ def _model_folder(store: Path, name: str | None) -> Path:
         )
     if name not in names and (name is not None or len(names) > 1):
         raise InputError(f"Name a model of {store} with --model. {suggest(name or '', names)}")
-    return model_folder(store, name or names[0])
+    return HolderStore(store).model(name or names[0]).folder
 
 
 def _write(
@@ -154,8 +156,8 @@ def _write(
         is_private=is_private,
     )
     findings = {section.name: section.findings for section in sections}
-    storage.write_bytes(folder / "report.html", page.encode(), private=is_private)
+    storage.write_bytes(Reports(folder).report, page.encode(), private=is_private)
     listed = [{"level": verdict.level, "text": verdict.text} for verdict in verdicts]
     opening = {"conclusion": conclusion, "verdicts": listed}
-    storage.save_json(folder / "audit.json", "audit", opening | findings)
-    return Report(folder / "report.html", conclusion, verdicts)
+    storage.save_json(Reports(folder).audit, "audit", opening | findings)
+    return Report(Reports(folder).report, conclusion, verdicts)

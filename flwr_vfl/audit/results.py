@@ -7,24 +7,25 @@ from typing import Any, Self
 
 import torch
 
-from flwr_vfl import storage
 from flwr_vfl.audit.trials import held_out
 from flwr_vfl.data.labels.splitting import PARTS
 from flwr_vfl.data.labels.target import Target
 from flwr_vfl.errors import InputError
-from flwr_vfl.models.bootstrap import Bootstrap
-from flwr_vfl.models.statistics import STATISTIC_NAMES
+from flwr_vfl.evaluation.bootstrap import Bootstrap
+from flwr_vfl.evaluation.held_out import Evaluation
+from flwr_vfl.evaluation.statistics import STATISTIC_NAMES
 from flwr_vfl.models.task import Task
-from flwr_vfl.strategies.evaluation import EVALUATION, Evaluation
-from flwr_vfl.strategies.frozen import Embedded
-from flwr_vfl.strategies.model import Manifest, ServerModel
+from flwr_vfl.prediction.embedded import Embedded
+from flwr_vfl.prediction.model import Manifest, ServerModel
+from flwr_vfl.store import storage
+from flwr_vfl.store.layout import HolderModelFiles
 
 _FEWEST_ROWS = 5
 
 
 def load_metrics(folder: Path) -> dict[str, Any]:
     """Return the ``metrics.json`` in a model's folder."""
-    return storage.load_json(folder / "metrics.json", "metrics")
+    return storage.load_json(HolderModelFiles(folder).metrics, "metrics")
 
 
 def scored_part(metrics: dict[str, Any]) -> str:
@@ -39,8 +40,8 @@ class Results:
     Attributes
     ----------
     evaluation : Evaluation
-        The held-out rows. There are fewer than in training after ``forget``, and in a store of the
-        first release, which kept a sample.
+        The held-out rows. There are fewer than in training after ``forget``, and in a model
+        that stored only a sample.
     """
 
     manifest: Manifest
@@ -51,7 +52,7 @@ class Results:
     @classmethod
     def load(cls, folder: Path) -> Self:
         """Read a model's folder. Its head and hooks are built only if it has no stored scores."""
-        if not (folder / "embeddings.safetensors").exists():
+        if not HolderModelFiles(folder).sample.exists():
             raise InputError(
                 f"{folder} has no embeddings.safetensors, which an audit needs. If forget deleted "
                 "it, train the model again. Its scores are still in metrics.json."
@@ -65,7 +66,7 @@ class Results:
         metrics = load_metrics(folder)
         if not all(len(data.part(PARTS[part])) for part in ("train", scored_part(metrics))):
             raise InputError(f"After forget, {folder} has too few rows to audit. Train it again.")
-        if (folder / EVALUATION).exists():
+        if HolderModelFiles(folder).evaluation.exists():
             target = Target.from_state(manifest.target)
             outputs = len(target.classes) or len(target.columns)
             task = Task(target.kind, outputs, manifest.settings["threshold"])

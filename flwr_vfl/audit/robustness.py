@@ -10,8 +10,8 @@ from flwr_vfl.audit.section import Section, Verdict, picture, plain, render
 from flwr_vfl.audit.trials import ATTACKS, Trial, held_out, refitted
 from flwr_vfl.log import logger
 from flwr_vfl.models.task import METRIC_NAMES
-from flwr_vfl.strategies.frozen import Embedded
-from flwr_vfl.strategies.model import ServerModel
+from flwr_vfl.prediction.embedded import Embedded
+from flwr_vfl.prediction.model import ServerModel
 
 _ATTACKED_ROWS = 2000
 # The share of the model's gain over guessing that must survive an attack.
@@ -21,7 +21,7 @@ _HOLDS, _BENDS = 0.9, 0.6
 def audit_robustness(model: ServerModel, data: Embedded, results: Results) -> Section:
     """Return the scores under every inference-time attack, with each party as the attacker."""
     every, rows, task = held_out(data), held_out(data, _ATTACKED_ROWS), model.task
-    is_defended = model.pipeline.changes_features or model.additive is not None
+    is_defended = model.pipeline.changes_features or model.has_points
     other = refitted(model, data, "none" if is_defended else "rvfr")
     sides = (
         {"undefended": other, "defended": model}
@@ -107,7 +107,7 @@ def _verdicts(
     crude = (
         "Watch the 'suspects' column of the predictions, and hold back the rows that name a party."
     )
-    if model.additive:
+    if model.has_points:
         careful = "A smaller max_influence narrows how far it can move each row's score."
     else:
         careful = "To bound each party's influence, train with --scorecard --max-influence."

@@ -11,13 +11,14 @@ from torch import Tensor
 from flwr_vfl.audit.section import Section, Verdict, picture, plain, render
 from flwr_vfl.audit.trials import held_out
 from flwr_vfl.data.labels.reading import Target
+from flwr_vfl.heads.additive import AdditiveHead
 from flwr_vfl.hooks.pipeline import Pipeline
-from flwr_vfl.models.additive import as_outputs
 from flwr_vfl.models.levels import fit_levels, nearest_level
-from flwr_vfl.models.task import METRIC_NAMES, weighted_mean
+from flwr_vfl.models.task import METRIC_NAMES, as_outputs, weighted_mean
+from flwr_vfl.prediction.embedded import Embedded
+from flwr_vfl.prediction.model import ServerModel
 from flwr_vfl.randomness import seeded
-from flwr_vfl.strategies.frozen import Embedded, fit_final
-from flwr_vfl.strategies.model import ServerModel, build_head
+from flwr_vfl.strategies.frozen import fit_final
 
 _BOUNDS = (1.0, 0.5, 0.25, 0.1, 0.05)
 _BANDS, _MOST_CLASSES, _MOST_CURVES = 16, 10, 8
@@ -29,6 +30,7 @@ def audit_scorecard(model: ServerModel, data: Embedded) -> Section:
     """Return the points of an additive `model`, and its scores under other bounds."""
     rows, task, trusted = held_out(data), model.task, list(model.settings.trusted)
     points = model.points(data.blocks, data.mask)
+    assert points is not None
     spreads = dict(zip(data.blocks, points.std(0).mean(1).tolist(), strict=True))
     strongest = max(model.manifest.weights, key=lambda party: spreads[party])
     choices = [trusted]
@@ -66,7 +68,8 @@ def worst_case(model: ServerModel, rows: Embedded, liars: Sequence[str] = ()) ->
     """
     task, targets = model.task, rows.targets
     scores = model.predict(rows.blocks, rows.mask).scores
-    interval = model.interval(model.points(rows.blocks, rows.mask), scores, liars)
+    interval = model.interval(rows.blocks, rows.mask, scores, liars)
+    assert interval is not None
     if task.kind == "multiclass":
         assert interval.certified is not None
         proven = interval.certified & (task.decide(scores) == targets)
@@ -108,7 +111,7 @@ def _rebounded(
 ) -> ServerModel:
     settings = model.settings.model_copy(update={"max_influence": bound, "trusted": (*trusted,)})
     with seeded(0):
-        head = build_head(settings, model.manifest.blocks, model.task, model.tensors["baseline"])
+        head = settings.build_head(model.manifest.blocks, model.task, model.tensors["baseline"])
     # Hooks that mask a block cannot widen its range, so the worst case holds without them.
     other = replace(model, settings=settings, head=head, pipeline=Pipeline([]))
     fit_final(other, data, b"audit", refit=True)
@@ -117,8 +120,8 @@ def _rebounded(
 
 def _table(model: ServerModel, data: Embedded, points: Tensor) -> dict[str, Any]:
     """Return each party's points in the units of ``--explain``: by band, or else by class."""
-    head, task = model.additive, model.task
-    assert head is not None
+    head, task = model.head.module, model.task
+    assert isinstance(head, AdditiveHead)
     mean, unit = model.tensors["scale"][:, 0].tolist() if task.is_regression else (0.0, 1.0)
     classes = Target.from_state(model.manifest.target).classes if task.kind == "multiclass" else []
     outcomes = (data.targets[:, 0] * unit + mean if task.is_regression else data.targets).double()

@@ -12,8 +12,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
+from flwr_vfl.evaluation import statistics
 from flwr_vfl.log import logger
-from flwr_vfl.models import statistics
 
 Level = Literal["good", "caution", "bad"]
 

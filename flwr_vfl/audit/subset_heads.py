@@ -6,7 +6,7 @@ A head's steps are so small that their overhead is most of the cost, and here th
 import torch
 from torch import Tensor, nn
 
-from flwr_vfl.models.heads import Examples, input_noise
+from flwr_vfl.heads.head import Examples, input_noise
 from flwr_vfl.models.passes import build_optimizer, forward_frozen, set_learning_rate
 from flwr_vfl.models.task import Task, weighted_mean
 

@@ -12,13 +12,14 @@ from flwr_vfl.data.labels.splitting import TEST, TRAIN, VALIDATION
 from flwr_vfl.hooks.party import PartyContext
 from flwr_vfl.hooks.pipeline import Pipeline
 from flwr_vfl.hooks.server import Blocks, masked
-from flwr_vfl.models.heads import mlp_head
+from flwr_vfl.model_settings import Defense
 from flwr_vfl.models.task import weighted_mean
+from flwr_vfl.plugins import Reference
+from flwr_vfl.prediction.embedded import Embedded
+from flwr_vfl.prediction.hook_lists import build_hooks
+from flwr_vfl.prediction.model import ServerModel
 from flwr_vfl.randomness import seeded
-from flwr_vfl.strategies.frozen import Embedded, fit_final
-from flwr_vfl.strategies.hook_lists import build_hooks
-from flwr_vfl.strategies.model import ServerModel
-from flwr_vfl.strategies.settings import Defense
+from flwr_vfl.strategies.frozen import fit_final
 
 ATTACKS = ("missing", "sign flip", "scale x10", "noise", "swap x1", "swap x10", "adaptive")
 
@@ -31,10 +32,10 @@ def refitted(
     model: ServerModel, data: Embedded, defense: Defense, **settings: object
 ) -> ServerModel:
     """Return a model with another defence and the default head, on the same frozen embeddings."""
-    changed = model.settings.model_copy(update={"defense": defense, "hooks": (), **settings})
+    keys = {"defense": defense, "hooks": (), "head": Reference(use="mlp"), "max_influence": None}
+    changed = model.settings.model_copy(update=keys | settings)
     with seeded(0):
-        head = mlp_head(sum(model.manifest.widths), model.task.outputs)
-    head = head.to(model.tensors["baseline"])
+        head = changed.build_head(model.manifest.blocks, model.task, model.tensors["baseline"])
     other = replace(model, settings=changed, head=head, pipeline=Pipeline(build_hooks(changed)))
     fit_final(other, data, b"audit", refit=True)
     return other
@@ -81,7 +82,7 @@ class Trial:
                 # On a row that already lacks other parties, these liars exceed the allowance.
                 allowed = self.rows.mask[:, ~columns].all(1) & self._clean.certified
                 broken += [int((changed & allowed).sum())]
-            gaps += [self._gaps(outcome.scores, liars)] if self.model.additive else []
+            gaps += [self._gaps(outcome.scores, liars)] if self.model.has_points else []
             results.append(result)
         worst = min(results, key=self.score)
         if gaps:
@@ -104,7 +105,8 @@ class Trial:
     def _gaps(self, scores: Tensor, liars: Sequence[str]) -> Tensor:
         """Return how far inside the honest rows' intervals the answers `scores` lie."""
         model, honest = self.model, self._clean.scores
-        interval = model.interval(model.points(self.rows.blocks, self.rows.mask), honest, liars)
+        interval = model.interval(self.rows.blocks, self.rows.mask, honest, liars)
+        assert interval is not None
         answers = scores.double()[:, 0] if model.task.is_regression else scores.double().softmax(1)
         if model.task.kind == "multiclass":
             answers = answers.gather(1, honest.argmax(1, keepdim=True))

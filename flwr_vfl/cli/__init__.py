@@ -1,6 +1,8 @@
 """The ``flwr-vfl`` command. Each command imports what it needs, so that ``--help`` is quick."""
 
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -22,6 +24,24 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"flwr-vfl {version('flwr-vfl')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
 _MODELLING = demo, check, train, predict, endpoint, audit, explain
 for command in (*_MODELLING, new, run, serve, log, models, forget):
     app.command()(command)

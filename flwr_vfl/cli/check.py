@@ -12,7 +12,7 @@ from flwr_vfl.errors import InputError
 from flwr_vfl.settings import merged
 
 if TYPE_CHECKING:
-    from flwr_vfl.jobs.checking import Finding
+    from flwr_vfl.checking import Finding
 
 _COLUMNS_SHOWN = 200
 
@@ -51,7 +51,7 @@ def _findings(
 ) -> "Iterator[Finding]":
     if not (config or labels or files):
         raise InputError("Give a data file, a job file, or --labels, --target and --party.")
-    from flwr_vfl.jobs import checking
+    from flwr_vfl import checking
 
     if config and checking.is_deployed(config):
         if labels or files or keys:

@@ -15,7 +15,7 @@ def demo(
     ] = None,
 ) -> None:
     """Train on handwritten digits cut among four parties, then let one of them lie."""
-    from flwr_vfl.jobs.demonstration import LIAR, demonstrate
+    from flwr_vfl.simulation.demonstration import LIAR, demonstrate
 
     with tempfile.TemporaryDirectory() as scratch:
         results = demonstrate(out or Path(scratch))

@@ -39,8 +39,8 @@ def new(
         max_influence=max_influence,
     )
     described = options.job_from(job, keys)
+    from flwr_vfl.deployment.scaffold import write_deployment
     from flwr_vfl.flower import require
-    from flwr_vfl.jobs.scaffold import write_deployment
 
     commands = write_deployment(described, superlink)
     print(f"Wrote {out}. Its README.md repeats these steps.\n\n{commands}", end="")
@@ -60,7 +60,7 @@ def run(
     federation: Annotated[str | None, Option(metavar="ID", help="As for flwr run.")] = None,
 ) -> None:
     """Like flwr run --stream, but fail with the reason if the run fails."""
-    from flwr_vfl.jobs.submission import submit
+    from flwr_vfl.deployment.submission import submit
 
     passed = [f"--run-config={config}" for config in run_config or []]
     passed += [f"--federation={federation}"] if federation else []
@@ -78,7 +78,7 @@ def serve(
     from flwr_vfl.flower import require
 
     require("flwr-vfl serve", "start the SuperNode with --node-config, to run the submitted code")
-    from flwr_vfl.jobs.serving import serve_party
+    from flwr_vfl.deployment.serving import serve_party
 
     serve_party(file, port, superexec_auth_secret_file)
 
@@ -87,7 +87,7 @@ def log(
     party: Annotated[Path, Argument(metavar="PARTY.toml|STORE", help="The party, or its store.")],
 ) -> None:
     """Show what a party was asked, what it released, and what it refused. Times are UTC."""
-    from flwr_vfl.jobs.releases import queries, refusals, releases, store_at
+    from flwr_vfl.clients.releases import queries, refusals, releases, store_at
 
     store = store_at(party)
     print_table(

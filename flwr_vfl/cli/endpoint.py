@@ -7,7 +7,7 @@ from typer import Option
 
 from flwr_vfl.cli import options
 from flwr_vfl.errors import InputError
-from flwr_vfl.jobs.endpoint_settings import TOKEN_VARIABLE, EndpointSettings
+from flwr_vfl.prediction.endpoint.settings import TOKEN_VARIABLE, EndpointSettings
 
 
 def endpoint(
@@ -45,8 +45,8 @@ def endpoint(
     from flwr_vfl.flower import require_web_framework
 
     require_web_framework()
-    from flwr_vfl.jobs.prediction import SimulatedPredictor
-    from flwr_vfl.serving.server import run_endpoint
+    from flwr_vfl.prediction.endpoint.server import run_endpoint
+    from flwr_vfl.simulation.prediction import SimulatedPredictor
 
     parties, keys = keys.pop("parties"), keys | settings.for_predictor
     run_endpoint(lambda: SimulatedPredictor(folder, parties, keys), settings, token)

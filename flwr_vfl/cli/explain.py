@@ -15,7 +15,7 @@ def explain(
     model: Annotated[str | None, Option(metavar="ID", help="Default: the newest.")] = None,
 ) -> None:
     """Show a party what each of its own columns added to its score of a row."""
-    from flwr_vfl.jobs.explaining import explain_own_rows
+    from flwr_vfl.clients.explaining import explain_own_rows
 
     rows = explain_own_rows(party, id_, data, model)
     cells = [(key, column, f"{part:+.3f}") for key in rows for column, part in rows[key].items()]

@@ -12,7 +12,7 @@ from flwr_vfl.errors import InputError
 from flwr_vfl.settings import merged
 
 if TYPE_CHECKING:
-    from flwr_vfl.jobs.job import Job
+    from flwr_vfl.simulation.job import Job
 
 JobFile = Annotated[
     Path | None, Argument(metavar="[JOB.toml]", help="A job file. Flags override it.")
@@ -106,6 +106,6 @@ def job_from(file: Path | None, keys: dict[str, Any]) -> "Job":
             raise InputError(f"Give {' and '.join(missing)}, or a job file.")
     elif file.suffix.lower() != ".toml":
         raise InputError(f"{file} is not a JOB.toml. If it is a party's, write --party before it.")
-    from flwr_vfl.jobs.job import Job
+    from flwr_vfl.simulation.job import Job
 
     return Job.parse(keys, "the command line") if file is None else Job.load(file, **keys)

@@ -48,9 +48,9 @@ def predict(
         threshold=threshold,
         device=device,
     )
-    from flwr_vfl import storage
     from flwr_vfl.data.writing import csv_bytes
-    from flwr_vfl.jobs import prediction
+    from flwr_vfl.simulation import prediction
+    from flwr_vfl.store import storage
 
     frame = prediction.predict(folder, keys.pop("parties"), **{"rows": rows} | keys)
     storage.write_bytes(out, csv_bytes(frame), private=False)

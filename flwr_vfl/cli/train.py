@@ -74,7 +74,7 @@ def train(
         server_gpus=server_gpus,
     )
     described = options.job_from(job, keys)
-    from flwr_vfl.jobs.training import run_job
+    from flwr_vfl.simulation.training import run_job
 
     print_summary(run_job(described))
     print(f"The model is in {described.out}")
@@ -122,7 +122,7 @@ def print_summary(metrics: dict[str, Any]) -> None:
 
 
 def _print_test_scores(metrics: dict[str, Any], headline: str) -> None:
-    from flwr_vfl.models.statistics import STATISTIC_NAMES, figure
+    from flwr_vfl.evaluation.statistics import STATISTIC_NAMES, figure
     from flwr_vfl.models.task import METRIC_NAMES
 
     def listed(scores: dict[str, float], names: Container[str]) -> list[str]:

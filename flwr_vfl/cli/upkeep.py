@@ -61,7 +61,7 @@ def forget(
     id_: options.Id = None,
     labels: Annotated[
         Path | None,
-        Option(metavar="FILE", help="For a model of the first release, the labels it trained on."),
+        Option(metavar="FILE", help="For a model without row tags, the labels it trained on."),
     ] = None,
 ) -> None:
     """Remove these ids from all that a store keeps about single rows, and say what remains."""

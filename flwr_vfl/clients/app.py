@@ -6,10 +6,11 @@ needs it. A greeting does not, and a node that is no party gets nothing but gree
 
 import gc
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from logging import WARNING
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
@@ -23,6 +24,8 @@ from flwr_vfl.settings import read_toml
 if TYPE_CHECKING:
     from flwr_vfl.clients.node import PartyNode
 
+T = TypeVar("T")
+
 NODE_CONFIG_KEY = "vfl-party"
 
 _REQUESTS = (
@@ -30,13 +33,12 @@ _REQUESTS = (
     envelope.START,
     envelope.STEP,
     envelope.FINISH,
-    envelope.PREDICT,
     envelope.LOOKUP,
 )
 _OBJECTS_BETWEEN_COLLECTIONS = 500_000
 
 
-def party_app(app: ClientApp | None = None) -> ClientApp:
+def party_app(app: ClientApp | None = None, simulated: Sequence[str | Path] = ()) -> ClientApp:
     """Return a ClientApp that acts as the party its SuperNode's node config names.
 
     Parameters
@@ -44,8 +46,21 @@ def party_app(app: ClientApp | None = None) -> ClientApp:
     app : ClientApp, optional
         An existing app to add the handlers to. They have actions of their own, so its handlers
         stay as they are, and its app-wide mods wrap the new ones too.
+    simulated : sequence of path
+        Each party's ``party.toml``, for a simulation, whose nodes have no config of their own. A
+        node whose config names no party takes the one at its ``partition-id``.
     """
-    return add_file_handlers(app or ClientApp(), _file_of_node)
+    if isinstance(simulated, str | Path):
+        raise InputError(f"'simulated' is a list with a file for each party: [{str(simulated)!r}].")
+    return add_file_handlers(app or ClientApp(), partial(_file_of_node, tuple(simulated)))
+
+
+def simulated_party(parties: Sequence[T], context: Context) -> T:
+    """Return the one of `parties` that a simulated node stands for, by its ``partition-id``."""
+    partition = int(context.node_config["partition-id"])
+    if not 0 <= partition < len(parties):
+        raise InputError(f"There are {len(parties)} parties, so node {partition} stays idle.")
+    return parties[partition]
 
 
 def add_file_handlers(app: ClientApp, locate: Callable[[Context], Path]) -> ClientApp:
@@ -90,10 +105,11 @@ def add_handlers(
     def greet(message: Message, context: Context) -> Message:
         # Answered in any protocol version, so that the label holder can say who is incompatible.
         name = name_of(context) if name_of else resolve(context).name
-        greeting = envelope.offer(
-            envelope.seal({"party": name}, {}), [envelope.LOOKUPS, envelope.ONE_SHOT]
-        )
-        return Message(greeting, reply_to=message)
+        try:
+            envelope.verify(message.content)
+        except envelope.ProtocolVersionError as error:
+            log(WARNING, "flwr_vfl: The label holder speaks %s.", error)
+        return Message(envelope.seal({"party": name}, {}), reply_to=message)
 
     def answer(message: Message, context: Context) -> Message:
         node = resolve(context)
@@ -122,11 +138,14 @@ def _guarded(
     return handle
 
 
-def _file_of_node(context: Context) -> Path:
+def _file_of_node(simulated: Sequence[str | Path], context: Context) -> Path:
     # Run config is the submitter's, so it is never consulted.
-    if NODE_CONFIG_KEY not in context.node_config:
-        raise InputError(
-            f"This SuperNode is not a party. Start it with --node-config "
-            f"'{NODE_CONFIG_KEY}=\"party.toml\"' to make it one."
-        )
-    return Path(str(context.node_config[NODE_CONFIG_KEY])).expanduser()
+    if NODE_CONFIG_KEY in context.node_config:
+        return Path(str(context.node_config[NODE_CONFIG_KEY])).expanduser()
+    if simulated and "partition-id" in context.node_config:
+        return Path(simulated_party(simulated, context)).expanduser()
+    raise InputError(
+        f"This node is not a party. Start its SuperNode with --node-config "
+        f"'{NODE_CONFIG_KEY}=\"party.toml\"', or for a simulation list the parties' files in "
+        "party_app(simulated=[...])."
+    )

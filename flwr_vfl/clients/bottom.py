@@ -11,7 +11,7 @@ from torch.nn.modules.conv import _ConvNd
 from flwr_vfl.clients.limits import NormClip
 from flwr_vfl.clients.settings import PartySettings
 from flwr_vfl.errors import InputError
-from flwr_vfl.learning.bottom import BottomLearner
+from flwr_vfl.learners.bottom import BottomLearner
 from flwr_vfl.models.bottoms import BOTTOMS, DEFAULT_WIDTH
 from flwr_vfl.models.passes import build_optimizer, check_trainable, output_width
 from flwr_vfl.privacy.decorrelation import distance_correlation

@@ -15,7 +15,7 @@ from torch import Tensor
 from flwr_vfl.clients.model import Record
 from flwr_vfl.clients.settings import Party
 from flwr_vfl.protocol.refusals import Refusal, RefusedError
-from flwr_vfl.storage import file_digest
+from flwr_vfl.store.storage import file_digest
 
 if TYPE_CHECKING:
     from flwr_vfl.data.table import Table

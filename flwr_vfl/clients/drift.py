@@ -14,19 +14,19 @@ from flwr_vfl.monitoring.stability import MIN_ROWS
 _SOURCE = "columns"
 
 
-def write_reference(folder: Path, inputs: Tensor, names: Sequence[str]) -> None:
+def write_reference(path: Path, inputs: Tensor, names: Sequence[str]) -> None:
     """Store the distribution of a model's training `inputs`, given each feature's column."""
     if reference := ColumnReference.fit(inputs.numpy(), names):
-        save_references(folder, {_SOURCE: reference})
+        save_references(path, {_SOURCE: reference})
 
 
 def log_drift(store: Store, model: str, inputs: Tensor) -> None:
     """Log the columns in which `inputs` differ from the training's, if there are any."""
     if len(inputs) < MIN_ROWS:
         return
-    # Images and models of stored format 1 have no reference.
+    # Some models have no reference, such as those of images.
     with contextlib.suppress(InputError):
-        reference = load_references(store.model_folder(model))[_SOURCE]
+        reference = load_references(store.files.model(model).reference)[_SOURCE]
         assert isinstance(reference, ColumnReference)
         shifts = [s for s in reference.compare(reference.tally(inputs.numpy())) if s.is_drift]
         if shifts:

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flwr_vfl import storage
 from flwr_vfl.clients.dataset import Dataset
 from flwr_vfl.clients.drift import log_drift
 from flwr_vfl.clients.matches import Matcher
@@ -22,7 +21,8 @@ from flwr_vfl.protocol.encoding import pack_rows
 from flwr_vfl.protocol.matching import plain_ids
 from flwr_vfl.protocol.messages import Lookup, LookupReply, ModelRequest, RowFormat
 from flwr_vfl.protocol.refusals import Refusal, RefusedError
-from flwr_vfl.protocol.table_files import TABLES
+from flwr_vfl.schedules import SCHEDULES
+from flwr_vfl.store import storage
 
 if TYPE_CHECKING:
     from flwr_vfl.clients.tables import TableRecord
@@ -43,7 +43,7 @@ class FinishedModel:
         self._model.load_final(self._tensors)
         self._preprocessor = Preprocessor.from_state(record.preprocessing)
         self._noted: set[str] = set()
-        has_codes = party.reason_codes and record.schedule == "one-shot"
+        has_codes = party.reason_codes and SCHEDULES[record.schedule].sends_scores
         self._codes = ReasonCodes(self._model, party.reason_codes) if has_codes else None
         self.width, self.weights = self._model.width, self._model.digest()
 
@@ -99,7 +99,7 @@ class Lookups:
         dataset = self._matcher.admit(request)
         if request.blinded is None:
             return self._answer_plain(request, dataset, run)
-        with storage.locked(self._store.folder / f".{TABLES}.lock"):
+        with storage.locked(self._store.files.tables_lock):
             return self._answer_hidden(request, request.blinded, dataset, run)
 
     def _answer_plain(self, request: Lookup, dataset: Dataset, run: int) -> LookupReply:
@@ -122,8 +122,8 @@ class Lookups:
         from flwr_vfl.clients.tables import TableFiles
 
         store = self._store
-        files = TableFiles(store.folder / TABLES, request.model, dataset.name)
-        has_model = (store.model_folder(request.model) / "model.safetensors").exists()
+        files = TableFiles(store.files, request.model, dataset.name)
+        has_model = store.files.model(request.model).weights.exists()
         record = files.current(request.manifest, self._party, dataset) if has_model else None
         has_it = record is not None and record.key.public == request.table
         rows = files.rows() if record and not has_it else None

@@ -12,9 +12,14 @@ from flwr_vfl.clients.dataset import Dataset
 from flwr_vfl.clients.settings import Party
 from flwr_vfl.clients.store import Store
 from flwr_vfl.errors import InputError
-from flwr_vfl.learning.schedules import check_positions
-from flwr_vfl.protocol.matching import answer_query, prove_ids, query_bytes, query_size
-from flwr_vfl.protocol.messages import Lookup, Match, Matches, Predict, Start
+from flwr_vfl.protocol.matching import (
+    answer_query,
+    check_positions,
+    prove_ids,
+    query_bytes,
+    query_size,
+)
+from flwr_vfl.protocol.messages import Lookup, Match, Matches, Start
 from flwr_vfl.protocol.refusals import Refusal, RefusedError
 from flwr_vfl.randomness import derive_key
 
@@ -50,24 +55,22 @@ class Matcher:
         # Two replies under one key would show which ids they share, so it depends on all that a
         # reply is about. A repeated request must get the same handles, so on nothing else.
         own_ids = hashlib.sha256(json.dumps(ids).encode()).hexdigest()
-        about = request.purpose, dataset.name, fingerprint.get("sha256") or "", own_ids
+        about = dataset.name, fingerprint.get("sha256") or "", own_ids
         key = derive_key(self._store.secret, "matching", request.token, *about, _digest(request))
         try:
             reply, rows = answer_query(request, ids, key)
         except (ValueError, RecursionError) as error:
             raise RefusedError(Refusal.MALFORMED, f"A malformed query: {error}") from error
-        fields = {"purpose": request.purpose, "dataset": dataset.name}
+        fields = {"purpose": "train", "dataset": dataset.name}
         saved = fields | {"fingerprint": fingerprint, "asked": asked}
         self._store.save_match(request.token, saved, torch.from_numpy(rows))
         self._store.log("match", **fields, ids_asked=asked)
         return reply
 
-    def rows(
-        self, request: Start | Predict, token: str, purpose: str
-    ) -> tuple[dict[str, Any], Tensor, "Table"]:
-        """Return the match `token`, and the rows that the request's handles stand for."""
-        match, rows = self._store.load_match(token)
-        if match["purpose"] != purpose or len(request.handles) > match["asked"]:
+    def rows(self, request: Start) -> tuple[dict[str, Any], Tensor, "Table"]:
+        """Return a training's match, and the rows that the request's handles stand for."""
+        match, rows = self._store.load_match(token := request.model)
+        if len(request.handles) > match["asked"]:
             raise RefusedError(Refusal.NOT_ALLOWED, "The request goes beyond what was matched.")
         check_positions(request.handles, len(rows))
         dataset = self.dataset(match["dataset"])

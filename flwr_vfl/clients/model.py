@@ -11,7 +11,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from flwr_vfl import storage
 from flwr_vfl.clients.bottom import build_bottom, build_learner
 from flwr_vfl.clients.limits import ReleaseLimit
 from flwr_vfl.clients.settings import PartySettings
@@ -19,13 +18,15 @@ from flwr_vfl.clients.store import Store
 from flwr_vfl.devices import choose_device
 from flwr_vfl.errors import InputError
 from flwr_vfl.hooks.party import PartyContext, Phase
-from flwr_vfl.learning.bottom import BottomLearner
-from flwr_vfl.learning.building import choose_learner
-from flwr_vfl.learning.model import LocalModel
+from flwr_vfl.learners.bottom import BottomLearner
+from flwr_vfl.learners.building import choose_learner
+from flwr_vfl.learners.model import LocalModel
 from flwr_vfl.models.levels import fit_levels, nearest_level
+from flwr_vfl.models.task import Loss
 from flwr_vfl.protocol.encoding import Encoding
-from flwr_vfl.protocol.messages import Loss, Schedule
 from flwr_vfl.randomness import derive_key
+from flwr_vfl.store import storage
+from flwr_vfl.store.layout import PartyModelFiles, PartyStore
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Record:
     manifest: str
     dataset: str
     fingerprint: dict[str, Any]
-    schedule: Schedule
+    schedule: str
     encoding: Encoding
     train_rows: int
     validation_rows: int
@@ -47,16 +48,17 @@ class Record:
     final: int | None = None
     loss: Loss | None = None
     scores: int | None = None
+    name: str = ""
 
     @classmethod
     def load(cls, folder: Path) -> tuple[Self, dict[str, Tensor]]:
         """Return the record in a model's folder, with its rows and any final weights."""
-        fields, tensors = storage.load(folder / "model.safetensors", "party model")
+        fields, tensors = storage.load(PartyModelFiles(folder).weights, "party model")
         return cls(**fields), tensors
 
     def save(self, folder: Path, tensors: Mapping[str, Tensor]) -> None:
         """Write the record into a model's folder."""
-        storage.save(folder / "model.safetensors", "party model", asdict(self), tensors)
+        storage.save(PartyModelFiles(folder).weights, "party model", asdict(self), tensors)
 
 
 class PartyModel(LocalModel):
@@ -65,7 +67,8 @@ class PartyModel(LocalModel):
     def __init__(self, record: Record, settings: PartySettings, store: Store) -> None:
         self.record, self.store = record, store
         self.settings = settings.for_model(record.settings)
-        self.folder = store.model_folder(record.model)
+        self.files = store.files.model(record.model)
+        self.folder = self.files.folder
         dtype, device = getattr(torch, self.settings.precision), choose_device(self.settings.device)
         example = torch.zeros(2, *record.shape, dtype=dtype, device=device)
         key = derive_key(store.secret, "learner")
@@ -180,7 +183,8 @@ class PartyModel(LocalModel):
 
 def newest_model(store: Path, prefix: str = "") -> Path | None:
     """Return the folder of the newest finished model whose id has this `prefix`, if any."""
-    files = sorted(store.glob("models/*/model.safetensors"), key=lambda file: -file.stat().st_mtime)
+    weights = (PartyModelFiles(folder).weights for folder in PartyStore(store).model_folders())
+    files = sorted(filter(Path.exists, weights), key=lambda file: -file.stat().st_mtime)
     finished = (
         f.parent
         for f in files

@@ -1,7 +1,7 @@
 """One party: decide whether it answers a request, and hand the request to the part that does."""
 
 from flwr_vfl.clients.dataset import Dataset
-from flwr_vfl.clients.lookups import FinishedModel, Lookups
+from flwr_vfl.clients.lookups import Lookups
 from flwr_vfl.clients.matches import Matcher
 from flwr_vfl.clients.sequencing import RequestSequencer
 from flwr_vfl.clients.settings import Party
@@ -9,12 +9,10 @@ from flwr_vfl.clients.store import Store
 from flwr_vfl.protocol import messages
 from flwr_vfl.protocol.encoding import Encoding
 from flwr_vfl.protocol.messages import (
-    Embeddings,
     Finish,
     Lookup,
     Match,
     Payload,
-    Predict,
     Start,
     Step,
 )
@@ -49,11 +47,8 @@ class PartyNode:
             raise RefusedError(Refusal.OTHER_MODEL, "The request is meant for another party.")
         match request:
             case Match():
-                self._allow(request.purpose)
+                self._allow("train")
                 return self._matcher.answer(request, run), "lossless"
-            case Predict():
-                self._allow("predict")
-                return self._predict(request), "lossless"
             case Lookup():
                 self._allow("predict")
                 return self._lookups.answer(request, run), "lossless"
@@ -65,11 +60,6 @@ class PartyNode:
     def dataset(self, name: str) -> Dataset:
         """Return one of the party's data sets."""
         return self._matcher.dataset(name)
-
-    def _predict(self, request: Predict) -> Embeddings:
-        model = FinishedModel(request, self.party, self.store)
-        _, _, table = self._matcher.rows(request, request.token, "predict")
-        return Embeddings(width=model.width, embeddings=model.embed(table), weights=model.weights)
 
     def _allow(self, purpose: str) -> None:
         if self.party.allow not in ("both", purpose):

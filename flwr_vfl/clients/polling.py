@@ -27,9 +27,10 @@ class PollingApp:
         metadata = message.metadata
         if metadata.message_type == envelope.HELLO:
             reply = self._app(message, context)
-            if reply.has_content():
-                envelope.offer(reply.content, [envelope.POLLING])
-            return reply
+            if reply.has_error():
+                return reply
+            fields = envelope.parse_header(envelope.verify(reply.content)[0])
+            return Message(envelope.seal(fields | {"polls": True}, {}), reply_to=message)
         if metadata.message_type == envelope.POLL:
             fields = envelope.parse_header(envelope.verify(message.content)[0])
             key = metadata.run_id, str(fields.get("request"))
@@ -38,10 +39,8 @@ class PollingApp:
         else:
             key = metadata.run_id, metadata.message_id
             work = self._worker.submit(self._app, message, context)
-        offered = envelope.features_of(message.content)
-        polls = envelope.POLLING in offered or metadata.message_type == envelope.LOOKUP
         try:
-            reply = work.result(self._seconds if polls else None)
+            reply = work.result(self._seconds)
         except TimeoutError:
             self._pending = dict([*self._pending.items(), (key, work)][-_MOST_UNCOLLECTED:])
             return Refusal.PENDING.reply_to(message)

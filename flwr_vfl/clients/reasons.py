@@ -10,7 +10,8 @@ from torch import Tensor
 from flwr_vfl.clients.model import PartyModel
 from flwr_vfl.data.names import Names
 from flwr_vfl.errors import InputError
-from flwr_vfl.learning.cross_fitting import CrossFitted
+from flwr_vfl.learners.cross_fitting import CrossFitted
+from flwr_vfl.schedules import SCHEDULES
 
 
 def column_contributions(model: PartyModel, inputs: Tensor) -> dict[str, Tensor]:
@@ -19,7 +20,7 @@ def column_contributions(model: PartyModel, inputs: Tensor) -> dict[str, Tensor]
     With several classes, that is the score of the class that the party favours most.
     """
     learner = model.learner
-    if not isinstance(learner, CrossFitted) or model.record.schedule != "one-shot":
+    if not isinstance(learner, CrossFitted) or not SCHEDULES[model.record.schedule].sends_scores:
         raise InputError(
             "This model sends embeddings, which have no contributions by column. Train with "
             "--scorecard, or with the one-shot schedule."

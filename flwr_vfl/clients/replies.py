@@ -5,14 +5,13 @@ import traceback
 
 from flwr.app import Message, RecordDict
 
-from flwr_vfl import storage
 from flwr_vfl.clients.node import PartyNode
 from flwr_vfl.errors import InputError, explain_memory
 from flwr_vfl.protocol.envelope import ProtocolVersionError, compact
-from flwr_vfl.protocol.messages import REQUESTS, Lookup, Request, Start
-from flwr_vfl.protocol.model_names import NAME_FILE, name_in
+from flwr_vfl.protocol.messages import REQUESTS, Lookup, Request
 from flwr_vfl.protocol.refusals import Refusal, RefusedError
-from flwr_vfl.protocol.wire import pack, size_of, unpack
+from flwr_vfl.protocol.wire import pack, size_of
+from flwr_vfl.schedules import unpack_request
 
 _KINDS = {kind.message_type: kind for kind in REQUESTS}
 
@@ -24,9 +23,6 @@ def reply_to(message: Message, node: PartyNode) -> Message:
         with explain_memory():
             request = _read(kind, message.content, node)
             content = pack(*node.answer(request, message.metadata.run_id))
-            if isinstance(request, Start) and (name := name_in(message.content)):
-                path = node.store.model_folder(request.model) / NAME_FILE
-                storage.save_json(path, "model name", {"name": name})
             return Message(compact(content) if kind is Lookup else content, reply_to=message)
     except RefusedError as error:
         refusal, detail, more = error.refusal, str(error), {"key": error.key}
@@ -47,7 +43,7 @@ def _read(kind: type[Request], content: RecordDict, node: PartyNode) -> Request:
     if size_of(content) > node.party.max_request_mb * 2**20:
         raise RefusedError(Refusal.TOO_LARGE)
     try:
-        return unpack(kind, content)
+        return unpack_request(kind, content)
     except ProtocolVersionError as error:
         raise RefusedError(Refusal.PROTOCOL, f"The label holder speaks {error}.") from error
     except ValueError as error:

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from flwr_vfl.data.options import ReadOptions
 from flwr_vfl.devices import DeviceName
 from flwr_vfl.errors import InputError
-from flwr_vfl.learning.settings import LearnerSettings
+from flwr_vfl.learners.settings import LearnerSettings
 from flwr_vfl.plugins import Plugin, Reference
 from flwr_vfl.protocol.messages import MAX_WIDTH
 

@@ -14,17 +14,17 @@ from typing import Any
 
 from torch import Tensor
 
-from flwr_vfl import storage
 from flwr_vfl.protocol.refusals import Refusal, RefusedError
-from flwr_vfl.protocol.table_files import prune
+from flwr_vfl.store import storage
+from flwr_vfl.store.layout import PartyStore
+from flwr_vfl.store.table_files import prune
 
 # A query that comes again after this many others counts again.
 _QUERIES_REMEMBERED = 32
-_BITS = "released-bits.safetensors"
 
 
 class Store:
-    """The files of one party. Every name that comes from a message is hexadecimal digits.
+    """Reads and writes the files of one party.
 
     Parameters
     ----------
@@ -34,29 +34,24 @@ class Store:
 
     def __init__(self, folder: Path, secret: bytes | None = None) -> None:
         self.folder = folder
-        self.log_path = folder / "party.log"
+        self.files = PartyStore(folder)
         self._first_secret = secret
 
     @cached_property
     def secret(self) -> bytes:
         """The party's secret, drawn once."""
         self._create()
-        return storage.keep_secret(self.folder, self._first_secret or secrets.token_bytes(32))
-
-    def model_folder(self, model: str) -> Path:
-        """Return the folder of the model with this id."""
-        return self.folder / "models" / model
+        return storage.keep_secret(self.files.secret, self._first_secret or secrets.token_bytes(32))
 
     def save_match(self, token: str, fields: dict[str, Any], rows: Tensor) -> None:
         """Remember which row each handle stands for, and forget old matches."""
-        folder = self.folder / "matches"
         with self._locked():
-            storage.save(folder / f"{token}.safetensors", "match", fields, {"rows": rows})
-        prune(folder)
+            storage.save(self.files.match(token), "match", fields, {"rows": rows})
+        prune(self.files.matches)
 
     def load_match(self, token: str) -> tuple[dict[str, Any], Tensor]:
         """Return what `save_match` was given."""
-        path = self.folder / "matches" / f"{token}.safetensors"
+        path = self.files.match(token)
         if not path.exists():
             raise RefusedError(Refusal.LOST_STATE, f"There is no match {token} in {self.folder}.")
         fields, tensors = storage.load(path, "match")
@@ -64,25 +59,25 @@ class Store:
 
     def forget_matches(self) -> None:
         """Delete all matches, once no run can still need one."""
-        shutil.rmtree(self.folder / "matches", ignore_errors=True)
+        shutil.rmtree(self.files.matches, ignore_errors=True)
 
     def count_in_run(self, run: int, query: str, asked: int, limit: int) -> int:
         """Return how many ids `run` has asked about with `query`. Past `limit` it is not kept."""
-        if not (path := self.folder / "matches" / f"run-{run}.safetensors").exists():
+        if not (path := self.files.asked_in_run(run)).exists():
             prune(path.parent)
         return self._count(path, None, query, asked, limit)
 
     def count_today(self, query: str, asked: int, limit: int) -> int:
         """Return the same for all runs of this day, in UTC."""
         today = datetime.now(UTC).date().isoformat()
-        return self._count(self.folder / "asked-today.safetensors", today, query, asked, limit)
+        return self._count(self.files.asked_today, today, query, asked, limit)
 
     def count_version(self, version: str, limit: int) -> None:
         """Record that `version` is released, unless it would be one more than `limit`.
 
         The count spans all models, since a new training would otherwise draw fresh noise.
         """
-        path = self.folder / "released.safetensors"
+        path = self.files.released
         with self._locked():
             released = storage.load(path, "ledger")[0]["versions"] if path.exists() else []
             if version in released:
@@ -99,18 +94,20 @@ class Store:
         """Record that `version` is released, and can reveal this much about each row it scores."""
         with self._locked():
             if version not in (counted := self.released_bits()):
-                storage.save(self.folder / _BITS, "ledger", {"bits": counted | {version: bits}})
+                storage.save(
+                    self.files.released_bits, "ledger", {"bits": counted | {version: bits}}
+                )
 
     def released_bits(self) -> dict[str, float]:
         """Return what `count_bits` recorded, over all models."""
-        path = self.folder / _BITS
+        path = self.files.released_bits
         return dict(storage.load(path, "ledger")[0]["bits"]) if path.exists() else {}
 
     def log(self, event: str, **details: object) -> None:
         """Append one line of JSON to the party's own log."""
         self._create()
         entry = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "event": event, **details}
-        handle = os.open(self.log_path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+        handle = os.open(self.files.log, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
         with os.fdopen(handle, "a+b", buffering=0) as file:
             file.seek(max(0, file.tell() - 1))
             # A line that a crash tore must not take this one with it.
@@ -127,7 +124,7 @@ class Store:
         if self.log_size <= offset:
             return []
         entries = []
-        with self.log_path.open("rb") as file:
+        with self.files.log.open("rb") as file:
             file.seek(offset)
             for line in file:
                 with contextlib.suppress(ValueError):
@@ -137,7 +134,7 @@ class Store:
     @property
     def log_size(self) -> int:
         """How many bytes the log holds."""
-        return self.log_path.stat().st_size if self.log_path.exists() else 0
+        return self.files.log.stat().st_size if self.files.log.exists() else 0
 
     def _count(self, path: Path, day: str | None, query: str, asked: int, limit: int) -> int:
         with self._locked():
@@ -153,7 +150,7 @@ class Store:
     def _locked(self) -> AbstractContextManager[None]:
         """Keep another process on this store from changing a count at the same time."""
         self._create()
-        return storage.locked(self.folder / ".counts.lock")
+        return storage.locked(self.files.counts_lock)
 
     def _create(self) -> None:
         if not self.folder.is_dir():

@@ -1,7 +1,7 @@
 """A party's sealed table for one model and data set, kept on disk until its inputs change.
 
-``tables/MODEL/DATASET.key.safetensors`` has the key and what the table was made from, and is all
-that a lookup reads. ``DATASET.rows.safetensors`` is read when a label holder lacks the table.
+One file has the key and what the table was made from, and is all that a lookup reads. The other has
+the rows, and is read when a label holder lacks the table.
 Either may be deleted at any time: the next lookup seals anew, under a new key.
 """
 
@@ -9,16 +9,15 @@ import hashlib
 import json
 import secrets
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from flwr_vfl import storage
 from flwr_vfl.clients.dataset import Dataset
 from flwr_vfl.clients.settings import Party
-from flwr_vfl.protocol import table_files
 from flwr_vfl.protocol.sealing import TableKey
+from flwr_vfl.store import storage, table_files
+from flwr_vfl.store.layout import PartyStore
 
 # These decide whether a request is answered, and not what a row holds.
 _ACCESS = {"allow", "max_ids", "max_ids_per_day", "max_request_mb", "private_matching_only"}
@@ -56,13 +55,11 @@ class TableRecord:
 
 
 class TableFiles:
-    """The two files of one table, in the store's folder `tables`."""
+    """The two files of one table."""
 
-    def __init__(self, tables: Path, model: str, dataset: str) -> None:
-        self._tables = tables
-        self._key, self._rows = (
-            tables / model / f"{dataset}.{part}.safetensors" for part in ("key", "rows")
-        )
+    def __init__(self, store: PartyStore, model: str, dataset: str) -> None:
+        self._tables = store.tables
+        self._rows, self._key = store.table(model, dataset)
 
     def current(self, manifest: str, party: Party, dataset: Dataset) -> TableRecord | None:
         """Return the table's record, unless the table is gone or out of date."""

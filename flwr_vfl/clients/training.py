@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from flwr_vfl.clients.model import PartyModel
-from flwr_vfl.learning.schedules import SCHEDULES, LocalRows
-from flwr_vfl.learning.versions import FileVersions
 from flwr_vfl.protocol.messages import Embeddings, Finish
 from flwr_vfl.protocol.refusals import Refusal, RefusedError
+from flwr_vfl.schedules import SCHEDULES
+from flwr_vfl.schedules.party import LocalRows
+from flwr_vfl.schedules.versions import FileVersions
 
 
 class Training:
@@ -31,8 +32,8 @@ class Training:
         local = LocalRows(
             ids, inputs.to(model.example), record.train_rows, record.validation_rows, record.loss
         )
-        versions = FileVersions(model.folder)
-        self.schedule = SCHEDULES[record.schedule](model, local, versions, resident)
+        versions = FileVersions(model.files)
+        self.schedule = SCHEDULES[record.schedule].party(model, local, versions, resident)
 
     def finish(self, request: Finish) -> Embeddings:
         """Freeze the model, and release the embeddings of all rows."""

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from flwr_vfl.defenses.arguments import checked
 from flwr_vfl.defenses.fitted import FittedHook
+from flwr_vfl.defenses.numerical.blocks import block_norms
+from flwr_vfl.defenses.numerical.masked import MaskedAutoencoder
 from flwr_vfl.hooks.server import Blocks, Hook, HookContext, join, split_like
-from flwr_vfl.recovery.blocks import block_norms
-from flwr_vfl.recovery.masked import MaskedAutoencoder
 
 _VFLIP_STEPS = 800
 
@@ -45,7 +45,7 @@ class Sparsification(Hook):
         zeroed = min(gradient.numel() - 1, round(self.sparsity * gradient.numel()))
         if zeroed < 1:
             return gradient
-        return gradient * (gradient.abs() > gradient.abs().flatten().kthvalue(zeroed).values)
+        return gradient * (gradient.abs() > gradient.abs().flatten().sort().values[zeroed - 1])
 
 
 class _Votes(nn.Module):

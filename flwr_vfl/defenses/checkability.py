@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from flwr_vfl.defenses.numerical.blocks import expand_mask
+from flwr_vfl.defenses.numerical.costs import TOLERATED_COST, HeldOut, is_small, required_strata
+from flwr_vfl.defenses.numerical.search import BlockSearch
+from flwr_vfl.defenses.numerical.subspace import sample_rows
+from flwr_vfl.heads.head import draw_seed, fit_head, mlp_head
 from flwr_vfl.hooks.server import HookContext
-from flwr_vfl.models.heads import draw_seed, fit_head, mlp_head
 from flwr_vfl.models.passes import forward_frozen
 from flwr_vfl.randomness import seeded
-from flwr_vfl.recovery.blocks import expand_mask
-from flwr_vfl.recovery.costs import TOLERATED_COST, HeldOut, is_small, required_strata
-from flwr_vfl.recovery.search import BlockSearch
-from flwr_vfl.recovery.subspace import sample_rows
 
 TOO_FEW_ROWS = "the validation rows are too few to tell what doubting it would cost"
 UNRELATED = "their columns say too little about its own"

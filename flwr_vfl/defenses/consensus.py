@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from flwr_vfl.defenses.arguments import Liars, checked
 from flwr_vfl.defenses.checkability import COSTLY
 from flwr_vfl.defenses.fitted import FittedHook
+from flwr_vfl.defenses.numerical.blocks import expand_mask
+from flwr_vfl.defenses.numerical.consensus import ABSTAIN, Panels
+from flwr_vfl.defenses.numerical.costs import TOLERATED_COST, HeldOut, is_small, required_strata
+from flwr_vfl.defenses.numerical.scaling import lower_median, quantile
 from flwr_vfl.defenses.quarantine import Quarantine
+from flwr_vfl.heads.head import Examples, draw_seed, fit_head, mlp_head
 from flwr_vfl.hooks.server import Blocks, Hook, HookContext, join
-from flwr_vfl.models.heads import Examples, draw_seed, fit_head, mlp_head
 from flwr_vfl.models.task import Task, rows_of
 from flwr_vfl.randomness import derive_generator, seeded
-from flwr_vfl.recovery.blocks import expand_mask
-from flwr_vfl.recovery.consensus import ABSTAIN, Panels
-from flwr_vfl.recovery.costs import TOLERATED_COST, HeldOut, is_small, required_strata
-from flwr_vfl.recovery.scaling import quantile
 
 _MOST_ROWS = 100_000
 _TOLERATED_MISTAKES = 0.01
@@ -42,10 +42,10 @@ class _PanelHeads(nn.Module):
 class Consensus(FittedHook):
     """Bound the liars' influence by a rule that nothing they send in training can loosen.
 
-    `flwr_vfl.recovery.consensus` has the rule and its proof. A class that holds under some
-    hypothesis is the prediction, and otherwise the head decides, unless among many classes it is
-    far from every hypothesis. A value is kept within the range that each hypothesis's panels give,
-    widened until it covers 99% of the validation targets.
+    `flwr_vfl.defenses.numerical.consensus` has the rule and its proof. A class that holds under
+    some hypothesis is the prediction, and otherwise the head decides, unless among many classes it
+    is far from every hypothesis. A value is kept within the range that each hypothesis's panels
+    give, widened until it covers 99% of the validation targets.
 
     Parameters
     ----------
@@ -84,7 +84,7 @@ class Consensus(FittedHook):
         self._required = required_strata(strata, context.task.kind == "multiclass")
         self._baseline = context.task.baseline(targets, context.weights).to(joined)
         self._has_held_out = bool(context.is_validation.any())
-        # Not a draw: how many came before it depends on which rows a liar claims to hold.
+        # The stream's position depends on which rows a liar claims to hold, so use its seed.
         key = context.generator.initial_seed().to_bytes(8)
         features = self.scaler(joined, mask)
         for index, members in enumerate(self.panels.members):
@@ -209,7 +209,7 @@ class Consensus(FittedHook):
             ]
             slack.copy_(torch.stack(needed).view_as(slack))
             self._calibrate(scores, corrected, (excess > slack).any(2), context)
-            widths = (high - low + 2 * slack).nan_to_num(posinf=torch.nan).nanmedian(0)[0]
+            widths = lower_median((high - low + 2 * slack).nan_to_num(posinf=torch.nan), 0)
             if (widths := widths[self._own.enforced]).isfinite().any():
                 context.notes.append(
                     "Where the others can overrule a party, they pin a value down only to a range "
@@ -261,8 +261,8 @@ class Consensus(FittedHook):
             only = torch.arange(len(self._own.enforced), device=mask.device) == hypothesis
             rise = (task.losses(corrected(only), targets) - losses).clamp_min(0)
             costs = judged.means(rise[complete])
-            # A panel that knows little agrees with the common class whatever the row, so its
-            # hypothesis protects little, and may cost little.
+            # A panel that has learnt little votes for the common class on every row. Enforcing its
+            # hypothesis then stops few lies, so the cost that is accepted for it is lowered too.
             weakest = learnt[self.panels.free[hypothesis]].min().clamp_min(0)
             allowed = TOLERATED_COST * float(weakest**2 / learnt.max().clamp_min(1e-9))
             return is_small(costs, allowed) and not self._rests_on_a_liar(hypothesis, learnt)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from flwr_vfl import storage
+from flwr_vfl.defenses.numerical.scaling import BlockScaler
 from flwr_vfl.errors import InputError
+from flwr_vfl.heads.head import draw_seed
 from flwr_vfl.hooks.server import Blocks, Hook, HookContext, join, widths_of
-from flwr_vfl.models.heads import draw_seed
 from flwr_vfl.randomness import seeded
-from flwr_vfl.recovery.scaling import BlockScaler
+from flwr_vfl.store import storage
 
 
 @dataclass(eq=False)
@@ -25,11 +25,6 @@ class FittedHook(Hook):
     def build(self, widths: Sequence[int], suspect: Sequence[bool], outputs: int) -> nn.Module:
         """Create this hook's unfitted modules, and return them as one."""
         raise NotImplementedError
-
-    @property
-    def is_format_1(self) -> bool:
-        """Whether this was fitted in stored format 1, whose models must predict as they did."""
-        return "format" not in self._layout
 
     @property
     def suspect(self) -> Tensor:
@@ -47,7 +42,6 @@ class FittedHook(Hook):
             "widths": torch.tensor(widths_of(embeddings)),
             "suspect": torch.tensor([party not in context.trusted for party in context.parties]),
             "outputs": torch.tensor(context.task.outputs),
-            "format": torch.tensor(storage.FORMAT_VERSION),
         }
         with seeded(draw_seed(context.generator)):
             self._create()

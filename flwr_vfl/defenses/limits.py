@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from flwr_vfl.defenses.checkability import find_uncheckable
+from flwr_vfl.defenses.numerical.blocks import expand_mask
+from flwr_vfl.defenses.numerical.envelope import Envelope
+from flwr_vfl.defenses.numerical.search import BlockSearch
 from flwr_vfl.defenses.recovery import AutoencoderRecovery
+from flwr_vfl.heads.head import feature_scale
 from flwr_vfl.hooks.server import HookContext
-from flwr_vfl.models.heads import feature_scale
-from flwr_vfl.recovery.blocks import expand_mask
-from flwr_vfl.recovery.envelope import Envelope
-from flwr_vfl.recovery.search import BlockSearch
 
 _CRUDE_FACTOR, _MOST_MISSED = 100, 0.1
 

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from flwr_vfl.defenses.arguments import Liars, checked
 from flwr_vfl.defenses.limits import PartyLimits
+from flwr_vfl.defenses.numerical.blocks import expand_mask
+from flwr_vfl.defenses.numerical.descent import purify
+from flwr_vfl.defenses.numerical.search import BlockSearch
 from flwr_vfl.defenses.recovery import AutoencoderRecovery
 from flwr_vfl.errors import InputError
 from flwr_vfl.hooks.pipeline import missing_stage
 from flwr_vfl.hooks.server import Blocks, Hook, HookContext, join, split_like, widths_of
-from flwr_vfl.recovery.blocks import expand_mask
-from flwr_vfl.recovery.descent import purify
-from flwr_vfl.recovery.search import BlockSearch
 
 _HIDDEN_SHARE = 0.2
 
@@ -42,7 +42,6 @@ class Purification(Hook):
     steps: PositiveInt | None = None
 
     def __post_init__(self) -> None:
-        # A model of stored format 1 has no limits, and drops whatever the search finds.
         self.limits: PartyLimits | None = None
 
     @property
@@ -72,15 +71,10 @@ class Purification(Hook):
             widths, autoencoder = widths_of(embeddings), recovery.autoencoder
             purified = purify(autoencoder, exact, widths, mask, steps=self.steps, start=start)
             return split_like(purified, embeddings)
-        limits = self._limits(recovery, joined)
         if context.correct:
             context.drop(self._find(recovery, joined, mask))
         kept = context.mask & ~_hide_at_random(context) if context.phase == "fit" else context.mask
-        features = recovery.subspace.fill(bounded, kept)
-        if limits is not None:
-            unbounded = kept & ~limits.checkable if context.correct else kept
-            features = exact.where(expand_mask(unbounded, recovery.scaler.widths), features)
-            features = features * limits.gains
+        features = self._restore(recovery.subspace.fill(bounded, kept), exact, kept, context)
         return split_like(features, embeddings)
 
     def evidence(self, embeddings: Blocks, context: HookContext) -> Tensor:
@@ -89,9 +83,7 @@ class Purification(Hook):
         The recovery must have run on `context`.
         """
         recovery, joined, mask = self._recovery(context), join(embeddings), context.available
-        views, limits = recovery.standardise(joined, mask), self._limits(recovery, joined)
-        if limits is None:
-            return recovery.subspace.evidence(*views, mask)
+        views, limits = recovery.standardise(joined, mask), self._limits(joined)
         evidence: Tensor = limits.envelope(joined) * mask
         if limits.checkable.any():
             contradiction = self._search(recovery).corroborated_evidence(*views, mask)
@@ -118,10 +110,16 @@ class Purification(Hook):
             raise missing_stage(self, self.requires()[0])
         return recovery
 
-    def _limits(self, recovery: AutoencoderRecovery, like: Tensor) -> PartyLimits | None:
-        if self.limits is None and not recovery.is_format_1:
+    def _limits(self, like: Tensor) -> PartyLimits:
+        if self.limits is None:
             raise InputError("Purification is not fitted. Call its fit first.")
-        return self.limits and self.limits.to(like)
+        return self.limits.to(like)
+
+    def _restore(self, filled: Tensor, exact: Tensor, kept: Tensor, context: HookContext) -> Tensor:
+        """Return the head's features, in which a party that nobody can check is not bounded."""
+        limits = self._limits(exact)
+        unbounded = kept & ~limits.checkable if context.correct else kept
+        return exact.where(expand_mask(unbounded, limits.widths), filled) * limits.gains
 
     def _search(self, recovery: AutoencoderRecovery) -> BlockSearch:
         return BlockSearch(recovery.subspace, recovery.suspect.tolist(), self.liars)
@@ -129,23 +127,24 @@ class Purification(Hook):
     @torch.no_grad()
     def _find(self, recovery: AutoencoderRecovery, joined: Tensor, mask: Tensor) -> Tensor:
         """Return ``[rows, parties]``, true for the blocks to drop."""
-        outside, limits = torch.zeros_like(mask), self.limits
-        if limits is not None:
-            outside |= mask & recovery.suspect.to(mask.device) & (limits.envelope(joined) > 1)
-            if not limits.checkable.any():
-                return outside
-        search, mask = self._search(recovery), mask & ~outside
-        bounded, exact = recovery.standardise(joined, mask)
+        limits = self._limits(joined)
+        outside = mask & recovery.suspect.to(mask.device) & limits.envelope.outside(joined)
+        if not limits.checkable.any():
+            return outside
+        mask = mask & ~outside
+        # The search may blame any untrusted party. If it could blame only those that can be
+        # checked, a lie by one of the others would be blamed on them.
+        found = self._contradicted(recovery, joined, mask) & limits.checkable
+        rows = found.any(1)
+        views = recovery.standardise(joined[rows], mask[rows])
+        found[rows] &= self._search(recovery).corroborated_evidence(*views, mask[rows]) > 1
+        return outside | found
+
+    def _contradicted(self, recovery: AutoencoderRecovery, joined: Tensor, mask: Tensor) -> Tensor:
+        """Return ``[rows, parties]``, true for the blocks that the search of Eq. 13 leaves out."""
         # Nothing can predict a row's only block, so only its size can be tested.
         doubtful = (mask.sum(1, keepdim=True) > 1) | ~recovery.scaler.within_radius(joined)
-        found = search.find(bounded, exact, mask) & doubtful
-        if limits is not None:
-            # The search may blame any untrusted party, or a liar that nobody can check would
-            # shift the blame to one that they can.
-            found &= limits.checkable
-            rows = found.any(1)
-            found[rows] &= search.corroborated_evidence(bounded[rows], exact[rows], mask[rows]) > 1
-        return outside | found
+        return self._search(recovery).find(*recovery.standardise(joined, mask), mask) & doubtful
 
 
 def _hide_at_random(context: HookContext) -> Tensor:

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from flwr_vfl.defenses.arguments import checked
+from flwr_vfl.defenses.numerical.envelope import Envelope
 from flwr_vfl.hooks.server import Blocks, Hook, HookContext, join, masked, widths_of
-from flwr_vfl.recovery.blocks import block_norms
-from flwr_vfl.recovery.envelope import Envelope
 
 
 @checked
@@ -23,23 +22,20 @@ class RangeCheck(Hook):
 
     def __post_init__(self) -> None:
         self._envelope: Envelope | None = None
-        self._extremes = torch.zeros(2, 0)
 
     def fit(self, embeddings: Blocks, context: HookContext) -> None:
         """Learn each party's envelope from its training rows."""
         joined, train = join(embeddings), ~context.is_validation
         self._envelope = Envelope(widths_of(embeddings)).to(joined)
         self._envelope.fit(joined[train], context.mask[train])
-        self._extremes = torch.stack(joined[train].aminmax(dim=0))
+        self._envelope.accept_extremes(joined[train])
 
     def before_head(self, embeddings: Blocks, context: HookContext) -> Blocks:
         """Return the embeddings without those outside their envelopes."""
         if self._envelope is not None:
             joined = join(embeddings).detach()
             untrusted = torch.tensor([party not in context.trusted for party in context.parties])
-            excess = joined - joined.clamp(*self._extremes.to(joined))
-            outside = self._envelope.to(joined)(joined) > 1
-            outside &= block_norms(excess, self._envelope.widths) > 0
+            outside = self._envelope.to(joined).outside(joined)
             context.drop(outside & context.mask & untrusted.to(context.device))
         return masked(embeddings, context.mask)
 
@@ -47,12 +43,10 @@ class RangeCheck(Hook):
         """Return the envelopes."""
         if self._envelope is None:
             return {}
-        own = {"widths": torch.tensor(self._envelope.widths), "extremes": self._extremes}
-        return own | self._envelope.state_dict()
+        return {"widths": torch.tensor(self._envelope.widths), **self._envelope.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Restore what `state_dict` returned."""
         weights = dict(state)
-        self._extremes = weights.pop("extremes")
         self._envelope = Envelope(weights.pop("widths").tolist())
         self._envelope.load_state_dict(weights, assign=True)

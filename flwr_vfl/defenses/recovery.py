@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from flwr_vfl.defenses.arguments import checked
 from flwr_vfl.defenses.fitted import FittedHook
+from flwr_vfl.defenses.numerical.autoencoder import Autoencoder, fit_robust_autoencoder
+from flwr_vfl.defenses.numerical.blocks import expand_mask
+from flwr_vfl.defenses.numerical.subspace import MaskedSubspace
 from flwr_vfl.hooks.server import Blocks, HookContext, join, split_like
-from flwr_vfl.recovery.autoencoder import Autoencoder, fit_robust_autoencoder
-from flwr_vfl.recovery.blocks import expand_mask
-from flwr_vfl.recovery.subspace import MaskedSubspace
 
 _NARROW_CODE = 8
 _PROJECTIONS = 10
@@ -48,7 +48,7 @@ class AutoencoderRecovery(FittedHook):
     def build(self, widths: Sequence[int], suspect: Sequence[bool], outputs: int) -> nn.Module:
         """Create the autoencoder."""
         if self.method == "masked":
-            self.subspace = MaskedSubspace(widths, suspect, not self.is_format_1)
+            self.subspace = MaskedSubspace(widths, suspect)
             return self.subspace
         features = sum(widths)
         # The paper gives no width. A code with room to spare reproduces a forged block as it is,

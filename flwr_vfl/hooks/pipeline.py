@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
 
-from flwr_vfl import storage
 from flwr_vfl.errors import InputError
 from flwr_vfl.hooks.server import Blocks, Hook, HookContext, masked
 from flwr_vfl.models.task import Task
+from flwr_vfl.store import storage
 
 
 class Pipeline:

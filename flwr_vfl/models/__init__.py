@@ -1,1 +1,1 @@
-"""Bottoms, heads and how each is trained. Nothing here knows of Flower."""
+"""What learners and heads share: tasks, networks, passes and levels."""

@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from flwr_vfl.errors import InputError
 from flwr_vfl.models.adam import LeanAdam
-from flwr_vfl.storage import nest, unnest
+from flwr_vfl.store.storage import nest, unnest
 
 _MOST_PASSES = 12
 

@@ -7,6 +7,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+Loss = Literal["logistic", "softmax", "squared"]
+
+LOSSES: dict[str, Loss] = {"binary": "logistic", "multiclass": "softmax", "regression": "squared"}
 HEADLINES = {"binary": "auc", "multiclass": "accuracy", "regression": "r2"}
 METRIC_NAMES = {"accuracy": "accuracy", "auc": "AUC", "r2": "R²"}
 
@@ -123,3 +126,20 @@ def _auc(ranking: Tensor, targets: Tensor, weights: Tensor | None) -> float:
     positive, negative = (ties.bincount(weights * (targets == label)) for label in (1, 0))
     pairs = positive @ (negative.cumsum(0) - negative / 2)
     return float(pairs / (positive.sum() * negative.sum()))
+
+
+def score_count(task: Task) -> int:
+    """Return how many scores describe a row: the log-odds, or one per class or target."""
+    return 1 if task.kind == "binary" else task.outputs
+
+
+def encode_targets(task: Task, targets: Tensor) -> Tensor:
+    """Return `targets` as one column per score."""
+    if task.is_regression:
+        return targets
+    return nn.functional.one_hot(targets, task.outputs)[:, -score_count(task) :]
+
+
+def as_outputs(task: Task, scores: Tensor) -> Tensor:
+    """Return `scores` as a head gives them, which for two classes is two logits."""
+    return nn.functional.pad(scores, (task.outputs - scores.shape[-1], 0))

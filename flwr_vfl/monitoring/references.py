@@ -13,7 +13,6 @@ from typing import Literal, Self
 import numpy as np
 import torch
 
-from flwr_vfl import storage
 from flwr_vfl.monitoring.stability import (
     MAX_BINS,
     MIN_ROWS,
@@ -24,8 +23,7 @@ from flwr_vfl.monitoring.stability import (
     limit,
     psi,
 )
-
-REFERENCE_FILE = "reference.safetensors"
+from flwr_vfl.store import storage
 
 _MOST_ROWS = 20_000
 _MOST_FEATURES = 1000
@@ -208,20 +206,20 @@ class PartyReference:
 Reference = ColumnReference | PartyReference
 
 
-def save_references(folder: Path, references: Mapping[str, Reference]) -> None:
-    """Write the references of a model's sources, by name, into its folder."""
+def save_references(path: Path, references: Mapping[str, Reference]) -> None:
+    """Write the references of a model's sources, by name."""
     columns, tensors = {}, dict[str, torch.Tensor]()
     for source, reference in references.items():
         arrays = vars(reference) | vars(reference.histograms)
         columns[source] = arrays.get("names")
         kept = {k: torch.tensor(v) for k, v in arrays.items() if isinstance(v, np.ndarray)}
         tensors |= storage.nest(source, kept)
-    storage.save(folder / REFERENCE_FILE, "drift reference", {"columns": columns}, tensors)
+    storage.save(path, "drift reference", {"columns": columns}, tensors)
 
 
-def load_references(folder: Path) -> dict[str, Reference]:
+def load_references(path: Path) -> dict[str, Reference]:
     """Read back what `save_references` wrote."""
-    fields, tensors = storage.load(folder / REFERENCE_FILE, "drift reference")
+    fields, tensors = storage.load(path, "drift reference")
     references: dict[str, Reference] = {}
     for source, names in fields["columns"].items():
         arrays = {key: value.numpy() for key, value in storage.unnest(source, tensors).items()}

@@ -5,30 +5,24 @@ It needs no torch, so a node can say who it is before it pays for that import.
 
 import json
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 HELLO = "query.vfl_hello"
 MATCH = "query.vfl_match"
 START = "train.vfl_start"
 STEP = "train.vfl_step"
 FINISH = "evaluate.vfl_finish"
-PREDICT = "evaluate.vfl_predict"
 LOOKUP = "evaluate.vfl_lookup"
 POLL = "query.vfl_poll"
 
-# A party that offers this answers every message within `POLL_SECONDS`, if only with "pending".
-POLLING = "polling"
+# A party that polls answers every message within this time, if only with "pending".
 POLL_SECONDS = 45.0
-# A party that offers this answers `LOOKUP`. Whoever sends one can poll, and read `compact` replies.
-LOOKUPS = "lookups"
-# A party that offers this knows the one-shot schedule.
-ONE_SHOT = "one-shot"
 
-_ENVELOPE, _ARRAYS, _FEATURES = "vfl", "vfl.arrays", "vfl.features"
+_ENVELOPE, _ARRAYS = "vfl", "vfl.arrays"
 _MAX_HEADER_CHARACTERS = 4096
 _LAYOUTS, _DATA, _MAX_COMPACT_BYTES = "layouts", "data", 2**16
 
@@ -36,8 +30,10 @@ _LAYOUTS, _DATA, _MAX_COMPACT_BYTES = "layouts", "data", 2**16
 class ProtocolVersionError(ValueError):
     """The other side speaks another version. The envelope's form is the same in all of them."""
 
-    def __init__(self, version: object, header: object) -> None:
-        super().__init__(f"protocol version {version!r:.20}, not {PROTOCOL_VERSION}")
+    def __init__(self, version: int, header: object) -> None:
+        older = "It" if version < PROTOCOL_VERSION else "This side"
+        spoken = f"protocol version {version!r:.20}, not {PROTOCOL_VERSION}"
+        super().__init__(f"{spoken}. {older} must upgrade flwr_vfl")
         self.header = header
 
 
@@ -51,7 +47,7 @@ def seal(fields: Mapping[str, object], arrays: dict[str, Array]) -> RecordDict:
 
 
 def compact(content: RecordDict) -> RecordDict:
-    """Move small arrays into the envelope, which protocol 1 cannot read.
+    """Move small arrays into the envelope.
 
     Flower sends each record, array and array's data in a request of its own, over four hops. For a
     small message that is most of its time.
@@ -63,17 +59,6 @@ def compact(content: RecordDict) -> RecordDict:
         envelope[_LAYOUTS], envelope[_DATA] = json.dumps(layouts), [a.data for a in arrays.values()]
         del content[_ARRAYS]
     return content
-
-
-def offer(content: RecordDict, features: Collection[str]) -> RecordDict:
-    """Mark `content` with what its sender can do beyond protocol 1, which ignores the mark."""
-    content[_FEATURES] = ConfigRecord(dict.fromkeys([*features_of(content), *features], True))
-    return content
-
-
-def features_of(content: RecordDict) -> set[str]:
-    """Return what the sender of `content` offered."""
-    return set(content.get(_FEATURES, ()))
 
 
 def verify(content: RecordDict) -> tuple[str, dict[str, Array]]:

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from flwr_vfl.protocol.messages import Lookup, Match, Matches, Matching
-from flwr_vfl.storage import pack_json
+from flwr_vfl.protocol.refusals import Refusal, RefusedError
+from flwr_vfl.store.storage import pack_json
 
 
 def query_fields(ids: Sequence[str], matching: Matching, key: bytes) -> dict[str, torch.Tensor]:
@@ -76,3 +78,13 @@ def prove_ids(token: str, ids: Sequence[str]) -> str:
     it from asking for the embeddings of rows whose ids it does not hold.
     """
     return hashlib.sha256(json.dumps([token, *ids]).encode()).hexdigest()
+
+
+def check_positions(positions: Tensor, count: int) -> None:
+    """Refuse `positions` unless they are distinct numbers below `count`."""
+    values = positions.numpy()
+    if len(values) > count or (
+        len(values)
+        and (values.min() < 0 or values.max() >= count or len(set(values.tolist())) < len(values))
+    ):
+        raise RefusedError(Refusal.MALFORMED, "The request names rows twice, or unknown rows.")

@@ -1,8 +1,8 @@
 """The requests a label holder may make of a party, and their replies.
 
-A training is ``Hello``, ``Match``, ``Start``, any number of ``Step``, then ``Finish``. A
-prediction is one ``Lookup``, or with a party that does not offer it, ``Match`` and ``Predict``. No
-request names a path, code or a party's setting.
+A training is ``Hello``, ``Match``, ``Start``, any number of ``Step``, then ``Finish``. Each
+schedule adds its own fields to ``Start`` and ``Step`` in subclasses. A prediction is one
+``Lookup``. No request names a path, code or a party's setting.
 """
 
 from typing import Annotated, ClassVar, Literal
@@ -14,16 +14,16 @@ from torch import Tensor
 from flwr_vfl.protocol import envelope
 from flwr_vfl.protocol.encoding import Encoding, Precision
 
-MAX_WIDTH, MAX_SCORES = 65_536, 256
+MAX_WIDTH = 65_536
 # Names become folders, and are joined by "|" in the predictions file.
 NAME_PATTERN = r"^\w(?:[\w .+()&,@=-]{0,62}[\w+)-])?$"
 
-Schedule = Literal["epoch", "batch", "one-shot"]
-Loss = Literal["logistic", "softmax", "squared"]
 Matching = Literal["plain", "private"]
 
 
-def _of(dimensions: int, *dtypes: torch.dtype) -> AfterValidator:
+def array_of(dimensions: int, *dtypes: torch.dtype) -> AfterValidator:
+    """Return the check of a field that is an array."""
+
     def check(tensor: Tensor) -> Tensor:
         if tensor.ndim != dimensions or tensor.dtype not in dtypes:
             raise ValueError("an array has the wrong type or number of dimensions")
@@ -35,8 +35,9 @@ def _of(dimensions: int, *dtypes: torch.dtype) -> AfterValidator:
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{16,64}$")]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
-Rows = Annotated[Tensor, _of(1, torch.int32)]
-Points = Annotated[Tensor, _of(2, torch.uint8)]
+Rows = Annotated[Tensor, array_of(1, torch.int32)]
+Gradient = Annotated[Tensor, array_of(2, torch.float32, torch.float64)]
+Points = Annotated[Tensor, array_of(2, torch.uint8)]
 
 
 class Payload(BaseModel):
@@ -46,9 +47,10 @@ class Payload(BaseModel):
 
 
 class Greeting(Payload):
-    """The name a node answers to."""
+    """The name a node answers to. If it `polls`, it answers long work with ``PENDING``."""
 
     party: Name
+    polls: bool = False
 
 
 class Matches(Payload):
@@ -58,7 +60,7 @@ class Matches(Payload):
     """
 
     rows: Count
-    held: Annotated[Tensor, _of(1, torch.bool)] | None = None
+    held: Annotated[Tensor, array_of(1, torch.bool)] | None = None
     reblinded: Points | None = None
     offered: Points | None = None
 
@@ -69,7 +71,7 @@ class Embeddings(Payload):
     Attributes
     ----------
     embeddings : Tensor
-        Of the training rows, of one batch, of every row (``Finish``) or of the rows to predict.
+        Of the training rows, of one batch, or after ``Finish`` of every row.
     weights : str
         A keyed digest of the final weights, which ties a head to the bottoms it was fitted on.
     """
@@ -101,10 +103,10 @@ class LookupReply(RowFormat):
         That whole table, unless the request named it.
     """
 
-    held: Annotated[Tensor, _of(1, torch.bool)] | None = None
+    held: Annotated[Tensor, array_of(1, torch.bool)] | None = None
     rows: Points | None = None
     table: Digest | None = None
-    evaluated: Annotated[Tensor, _of(1, torch.uint8)] | None = None
+    evaluated: Annotated[Tensor, array_of(1, torch.uint8)] | None = None
 
 
 class Request(Payload):
@@ -128,9 +130,8 @@ class Match(Request):
     reply = Matches
 
     token: Digest
-    purpose: Literal["train", "predict"]
     dataset: Name
-    ids: Annotated[Tensor, _of(1, torch.uint8)] | None = None
+    ids: Annotated[Tensor, array_of(1, torch.uint8)] | None = None
     blinded: Points | None = None
 
 
@@ -158,49 +159,40 @@ class Start(TrainingRequest):
         The training rows, then the validation rows, then the test rows.
     proof : str
         A digest of those rows' ids, which shows that the label holder knows them all.
-    batch : Tensor, optional
-        Under the batch schedule, positions among the training rows to embed first.
-    loss, scores : optional
-        Under the one-shot schedule, the loss whose gradient will come, and its scores per row.
+    name : str
+        The label holder's name for the model. A party only ever shows it.
     """
 
     message_type = envelope.START
 
-    schedule: Schedule
+    schedule: Name
+    name: Name
     encoding: Encoding
     handles: Rows
     proof: Digest
     train_rows: Count
     validation_rows: Count
-    batch: Rows | None = None
-    loss: Loss | None = None
-    scores: Annotated[int, Field(ge=1, le=MAX_SCORES)] | None = None
 
 
 class Step(TrainingRequest):
-    """Make version ``version + 1`` from `version` and the gradient of what it released.
+    """Make version ``version + 1`` from `version`.
 
     Attributes
     ----------
     keep : tuple of int
         Earlier versions that the label holder may return to: its best and its checkpoint.
-    ends_epoch : bool
-        Whether to send validation embeddings too, and to put the new version on disk.
-    rate : float
-        The share of its own learning rate that the party is asked to use.
-    sample_weights : Tensor, optional
-        Under the one-shot schedule, each training row's weight.
     """
 
     message_type = envelope.STEP
 
+    schedule: Name
     version: Count
-    gradient: Annotated[Tensor, _of(2, torch.float32, torch.float64)]
     keep: Annotated[tuple[Count, ...], Field(max_length=4)] = ()
-    ends_epoch: bool = True
-    rate: Annotated[float, Field(gt=0, le=1)] = 1.0
-    sample_weights: Annotated[Tensor, _of(1, torch.float32)] | None = None
-    batch: Rows | None = None
+
+    @property
+    def completes_round(self) -> bool:
+        """Whether the party sends validation embeddings too, and puts the new version on disk."""
+        return True
 
 
 class Finish(TrainingRequest):
@@ -209,16 +201,6 @@ class Finish(TrainingRequest):
     message_type = envelope.FINISH
 
     version: Count
-
-
-class Predict(ModelRequest):
-    """Embed rows found by the match `token` with a finished model."""
-
-    message_type = envelope.PREDICT
-
-    token: Digest
-    handles: Rows
-    proof: Digest
 
 
 class Lookup(ModelRequest):
@@ -237,10 +219,10 @@ class Lookup(ModelRequest):
 
     token: Digest
     dataset: Name
-    ids: Annotated[Tensor, _of(1, torch.uint8)] | None = None
+    ids: Annotated[Tensor, array_of(1, torch.uint8)] | None = None
     blinded: Points | None = None
     table: Digest | None = None
     repeated: Count = 0
 
 
-REQUESTS: tuple[type[Request], ...] = (Hello, Match, Start, Step, Finish, Predict, Lookup)
+REQUESTS: tuple[type[Request], ...] = (Hello, Match, Start, Step, Finish, Lookup)

@@ -45,7 +45,7 @@ class Refusal(IntEnum):
 _SENTENCES = {
     Refusal.FAILED: "it failed while answering. Its own log has the detail.",
     Refusal.MALFORMED: "the request reached it damaged or malformed.",
-    Refusal.PROTOCOL: "it speaks another protocol version. Run the same flwr_vfl on both sides.",
+    Refusal.PROTOCOL: "it speaks another protocol version. Upgrade flwr_vfl on the older side.",
     Refusal.BAD_DATA: "it cannot use its data, settings or store. Its own log has the detail.",
     Refusal.UNKNOWN_DATASET: "it lists no data set of that name. Ask it which names it offers.",
     Refusal.DATA_CHANGED: "its data changed during this run. Restore the file, or start anew.",

@@ -1,1 +1,1 @@
-"""The label holder: `VerticalStrategy`, its training state, its model and predictions."""
+"""`VerticalStrategy`: a training's plan and state, and fitting its final model."""

@@ -1,23 +1,29 @@
 """Turn the frozen parties' embeddings into a model, its metrics and its files."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 
-from flwr_vfl import storage
+from flwr_vfl.data.features.preprocessing import Preprocessor
 from flwr_vfl.data.labels.splitting import PARTS, TRAIN, periods
 from flwr_vfl.data.writing import csv_bytes
 from flwr_vfl.errors import PartyError
+from flwr_vfl.evaluation.diagnostics import describe_checks
+from flwr_vfl.evaluation.summary import score_model
 from flwr_vfl.hooks.server import HookContext
+from flwr_vfl.model_settings import OWN_FEATURES
+from flwr_vfl.monitoring.references import ColumnReference, save_references
+from flwr_vfl.prediction.drift import references_from_sample
+from flwr_vfl.prediction.embedded import Embedded
+from flwr_vfl.prediction.model import Manifest, ServerModel
 from flwr_vfl.protocol.messages import Embeddings
 from flwr_vfl.randomness import derive_generator, derive_key
-from flwr_vfl.strategies.diagnostics import describe_checks
-from flwr_vfl.strategies.frozen import Embedded, fit_final
-from flwr_vfl.strategies.model import Manifest, ServerModel
-from flwr_vfl.strategies.settings import OWN_FEATURES
+from flwr_vfl.schedules.team import HeadTeam
+from flwr_vfl.store import storage
+from flwr_vfl.strategies.frozen import fit_final
 from flwr_vfl.strategies.state import TrainingState
-from flwr_vfl.strategies.summary import score_model
 
 
 def finalize(
@@ -27,16 +33,13 @@ def finalize(
     plan, rows = state.plan, state.plan.rows
     data = _gather(state, replies)
     parties, key = list(data.blocks), derive_key(plan.secret, "frozen")
-    whole, team = parties == state.overlap.parties, state.teams[0]
+    is_whole, team = parties == state.overlap.parties, state.teams[0]
+    head, is_fitted = state.head if is_whole else state.fresh_head(parties), False
     # The head that trained the parties is the model only if it saw what the model will see.
-    keep = whole and len(state.teams) == 1 and not plan.pipeline.changes_features
-    keep = (
-        keep
-        and plan.settings.label_epsilon is None
-        and team.trains_head
-        and team.head is state.head
-    )
-    head = team.best_head() if keep else state.head if whole else state.fresh_head(parties)
+    saw_the_same = not plan.pipeline.changes_features and plan.settings.label_epsilon is None
+    if isinstance(team, HeadTeam) and team.head is head.module and saw_the_same:
+        head, is_fitted = copy.deepcopy(head), True
+        head.module.load_state_dict(team.best_weights)
     manifest = Manifest(
         model=plan.model,
         digest=plan.digest,
@@ -55,7 +58,7 @@ def finalize(
         "own", state.own.schedule.model.learner.module.state_dict() if state.own else {}
     )
     model = ServerModel(manifest, plan.settings, rows.task, head, plan.pipeline, tensors)
-    context = fit_final(model, data, key, refit=not keep)
+    context = fit_final(model, data, key, refit=not is_fitted)
     data.save_sample(plan.folder, derive_generator(key, "sample"))
     _write_suspects(state, context)
     scores, warnings, evaluation = score_model(model, data, key)
@@ -94,7 +97,7 @@ def _write_suspects(state: TrainingState, context: HookContext) -> None:
         "id": state.plan.rows.labels.written_ids[context.rows.cpu()[row].numpy()],
         "party": [context.parties[index] for index in column.tolist()],
     }
-    storage.write_bytes(state.plan.folder / "suspects.csv", csv_bytes(pd.DataFrame(found)))
+    storage.write_bytes(state.plan.files.suspects, csv_bytes(pd.DataFrame(found)))
 
 
 def _metrics(
@@ -156,3 +159,15 @@ def _metrics(
         "findings": context.findings,
         "notes": list(dict.fromkeys(notes)),
     }
+
+
+def write_references(state: TrainingState) -> None:
+    """Store the references of a training whose sample and metrics are written."""
+    is_out_of_fold = state.plan.schedule.sends_scores
+    references = references_from_sample(state.plan.folder, is_out_of_fold)
+    if state.own:
+        rows, names = state.own.schedule.rows, state.own.preprocessing
+        inputs = rows.inputs[: rows.train_rows].cpu().numpy()
+        if own := ColumnReference.fit(inputs, Preprocessor.from_state(names).feature_names):
+            references[OWN_FEATURES] = own
+    save_references(state.plan.files.reference, references)

@@ -4,18 +4,22 @@ import json
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from flwr_vfl import storage
 from flwr_vfl.data.labels.reading import read_labels
 from flwr_vfl.errors import InputError
 from flwr_vfl.hooks.pipeline import Pipeline
+from flwr_vfl.model_settings import OWN_FEATURES, StrategySettings
+from flwr_vfl.prediction.hook_lists import build_hooks
 from flwr_vfl.randomness import derive_key
-from flwr_vfl.strategies.hook_lists import build_hooks
+from flwr_vfl.schedules import SCHEDULES
+from flwr_vfl.schedules.overlap import Overlap
+from flwr_vfl.schedules.plan import TeamPlan
+from flwr_vfl.schedules.schedule import Schedule
+from flwr_vfl.store import storage
+from flwr_vfl.store.layout import HolderModelFiles, HolderStore
 from flwr_vfl.strategies.rows import JobRows
-from flwr_vfl.strategies.settings import OWN_FEATURES, StrategySettings
 from flwr_vfl.transport.settings import CONNECTION
 
 
@@ -31,8 +35,12 @@ class TrainingPlan:
         The model's id, by which the parties know it.
     job : dict
         The settings that a resumed training must share with its checkpoint, as JSON.
+    digest : str
+        A keyed digest of `job` as it was when the training began. Every party records it.
     labels_digest : str
-        Likewise for the labels.
+        A resumed training must share it too.
+    format : int
+        The stored format that the training began in.
     """
 
     rows: JobRows
@@ -43,7 +51,9 @@ class TrainingPlan:
     folder: Path
     model: str
     job: dict[str, Any]
+    digest: str
     labels_digest: str
+    format: int = storage.FORMAT_VERSION
 
     @classmethod
     def create(
@@ -57,17 +67,19 @@ class TrainingPlan:
     ) -> Self:
         """Read and split the labels, and return the plan of a new training."""
         read, pipeline = read_labels(labels, settings), Pipeline(build_hooks(settings))
-        secret = storage.keep_secret(store, secrets.token_bytes(32))
+        secret = storage.keep_secret(HolderStore(store).secret, secrets.token_bytes(32))
         rows = JobRows(read, settings, secret)
         job = {key: value for key, value in settings.stored().items() if key not in CONNECTION}
         job = json.loads(json.dumps(job | {"parties": parties, "rounds": rounds}))
         model = secrets.token_hex(16)
-        return cls(rows, settings, pipeline, secret, rounds, folder, model, job, rows.digest())
+        digest = derive_key(secret, json.dumps(job, sort_keys=True)).hex()
+        return cls(
+            rows, settings, pipeline, secret, rounds, folder, model, job, digest, rows.digest()
+        )
 
     def resumed(self, checkpoint: Mapping[str, Any]) -> Self:
         """Return the plan that a checkpoint was made under, or refuse if this one differs."""
-        # A checkpoint lacks the settings that came after it, and was trained with their defaults.
-        then = StrategySettings(target=self.settings.target).stored() | checkpoint["job"]
+        then = checkpoint["job"]
         changed = [key for key, value in self.job.items() if then[key] != value]
         if changed or checkpoint["labels"] != self.labels_digest:
             what = f"other settings ({', '.join(changed)})" if changed else "other labels"
@@ -75,12 +87,12 @@ class TrainingPlan:
                 f"{self.folder} holds an unfinished training with {what}. Restore them to resume "
                 "it, or train under another name or into another folder."
             )
-        return replace(self, model=checkpoint["model"], job=checkpoint["job"])
-
-    @cached_property
-    def digest(self) -> str:
-        """A keyed digest of `job`, which every party records."""
-        return derive_key(self.secret, json.dumps(self.job, sort_keys=True)).hex()
+        return replace(
+            self,
+            model=checkpoint["model"],
+            digest=checkpoint["digest"],
+            format=checkpoint["format"],
+        )
 
     @property
     def trusted(self) -> Sequence[str]:
@@ -88,9 +100,29 @@ class TrainingPlan:
         return (*self.settings.trusted, OWN_FEATURES)
 
     @property
-    def is_format_1(self) -> bool:
-        """Whether the training began in stored format 1, whose preprocessing it must keep."""
-        return "placeholders" not in self.job
+    def files(self) -> HolderModelFiles:
+        """The files in `folder`."""
+        return HolderModelFiles(self.folder)
+
+    @property
+    def schedule(self) -> Schedule:
+        """The schedule that the settings name."""
+        return SCHEDULES[self.settings.schedule]
+
+    def for_teams(self, overlap: Overlap) -> TeamPlan:
+        """Return what the teams need, once it is known who holds which row."""
+        rows = self.rows
+        return TeamPlan(
+            settings=self.settings,
+            task=rows.task,
+            targets=rows.training_targets,
+            weights=rows.training_weights,
+            overlap=overlap,
+            pipeline=self.pipeline,
+            trusted=self.trusted,
+            secret=self.secret,
+            rounds=self.rounds,
+        )
 
     def header(self, party: str, attempt: int, number: int) -> dict[str, Any]:
         """Return the fields that every training request has."""

@@ -7,11 +7,11 @@ import torch
 
 from flwr_vfl.data.labels.reading import Labels
 from flwr_vfl.data.labels.splitting import TRAIN, split_by_date, split_rows
+from flwr_vfl.model_settings import StrategySettings
 from flwr_vfl.models.task import Task
 from flwr_vfl.privacy.binned_response import binned_response
 from flwr_vfl.privacy.randomized_response import flip_labels
 from flwr_vfl.randomness import derive_key
-from flwr_vfl.strategies.settings import StrategySettings
 
 
 class JobRows:

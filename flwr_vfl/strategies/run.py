@@ -9,16 +9,15 @@ from typing import Any
 from flwr.app import ArrayRecord, Message
 from flwr.serverapp import Grid
 
-from flwr_vfl import storage
 from flwr_vfl.errors import InputError
 from flwr_vfl.log import logger
+from flwr_vfl.model_settings import OWN_FEATURES, StrategySettings
 from flwr_vfl.protocol.messages import Embeddings, Finish, Step
 from flwr_vfl.protocol.wire import size_of
-from flwr_vfl.strategies.drift import write_references
-from flwr_vfl.strategies.finalizing import finalize
-from flwr_vfl.strategies.model import CHECKPOINT, is_finished, model_folder
+from flwr_vfl.store import storage
+from flwr_vfl.store.layout import HolderStore
+from flwr_vfl.strategies.finalizing import finalize, write_references
 from flwr_vfl.strategies.plan import TrainingPlan
-from flwr_vfl.strategies.settings import OWN_FEATURES, StrategySettings
 from flwr_vfl.strategies.setup import begin_training
 from flwr_vfl.strategies.state import TrainingState
 from flwr_vfl.transport.federation import Federation
@@ -42,19 +41,20 @@ class TrainingRun:
         rounds: int,
         timeout: float,
     ) -> None:
-        folder, self._began = model_folder(store, settings.model), time.monotonic()
+        files, self._began = HolderStore(store).model(settings.model), time.monotonic()
+        folder = files.folder
         self._requests: dict[str, Step | Finish] = {}
         self._is_delivered = False
         busy = f"Another training is writing {folder}. Wait for it, or set another 'model'."
         with ExitStack() as lock:
-            lock.enter_context(storage.locked(folder.with_name(f".{folder.name}.lock"), busy))
-            if is_finished(folder):
+            lock.enter_context(storage.locked(files.lock, busy))
+            if files.is_finished:
                 raise InputError(
                     f"{folder} already holds a model. Choose another name with 'model'."
                 )
             plan = TrainingPlan.create(labels, settings, parties, rounds, store, folder)
             self.federation = Federation(grid, parties, settings, timeout)
-            if (folder / CHECKPOINT).exists():
+            if files.checkpoint.exists():
                 self.state = self._resume(plan)
             else:
                 self.federation.gather()
@@ -70,7 +70,7 @@ class TrainingRun:
     @property
     def arrays(self) -> ArrayRecord:
         """The final head's present weights."""
-        return ArrayRecord(torch_state_dict=self.state.head.state_dict())
+        return ArrayRecord(torch_state_dict=self.state.head.module.state_dict())
 
     @property
     def completed_rounds(self) -> int:
@@ -106,18 +106,17 @@ class TrainingRun:
         loss, rounds = self.state.record_round(number), self.state.plan.rounds
         self._save()
         figure = "" if loss is None else f": validation loss {loss:.4f}"
-        limit = "" if self.state.plan.settings.schedule == "one-shot" else f" of at most {rounds}"
-        logger.info("Round %d%s%s", number, limit, figure)
+        logger.info("Round %d of at most %d%s", number, rounds, figure)
         return loss
 
     def save_model(self, replies: Iterable[Message]) -> dict[str, Any]:
         """Fit the final model on the replies to `finish_messages`, save it, and return metrics."""
         logger.info("Fitting the final model")
         model, metrics = finalize(self.state, self._read(replies))
-        metrics, folder = metrics | self._totals(), self.state.plan.folder
-        storage.save_json(folder / "metrics.json", "metrics", metrics)
+        metrics, files = metrics | self._totals(), self.state.plan.files
+        storage.save_json(files.metrics, "metrics", metrics)
         write_references(self.state)
-        model.save(folder)
+        model.save(files.folder)
         self.state.head = model.head
         return metrics
 
@@ -138,7 +137,7 @@ class TrainingRun:
     def _read(self, replies: Iterable[Message]) -> dict[str, Embeddings]:
         own, request = self.state.own, self._requests.pop(OWN_FEATURES, None)
         by_party = self.federation.by_party(replies)
-        embeddings = read_embeddings(by_party) if self._is_delivered else self._retry(by_party)
+        embeddings = self._unpack(by_party) if self._is_delivered else self._retry(by_party)
         self.state.go_on_without(self.federation.absent)
         return embeddings | (own.answer(request) if own and request else {})
 
@@ -148,10 +147,13 @@ class TrainingRun:
         sent = federation.address(self._requests, wire)
         federation.exchanges += bool(sent)
         federation.bytes += sum(size_of(m.content) for m in (*sent, *replies.values()))
-        embeddings = read_embeddings(replies)
+        embeddings = self._unpack(replies)
         lost = {party: r for party, r in self._requests.items() if party not in embeddings}
         late = federation.deliver(federation.address(lost, wire))
-        return embeddings | read_embeddings(federation.by_party(late))
+        return embeddings | self._unpack(federation.by_party(late))
+
+    def _unpack(self, replies: Mapping[str, Message]) -> dict[str, Embeddings]:
+        return read_embeddings(replies, self.state.plan.schedule.reply)
 
     def _totals(self) -> dict[str, Any]:
         federation, seconds = self.federation, round(time.monotonic() - self._began, 2)

@@ -7,22 +7,18 @@ from torch import Tensor
 
 from flwr_vfl.data.labels.reading import check_matched
 from flwr_vfl.data.labels.splitting import TRAIN, VALIDATION
-from flwr_vfl.data.row_tags import save_tags
-from flwr_vfl.errors import InputError, PartyError
+from flwr_vfl.errors import PartyError
 from flwr_vfl.log import logger
-from flwr_vfl.models.additive import score_count
+from flwr_vfl.model_settings import OWN_FEATURES
 from flwr_vfl.models.bottoms import DEFAULT_WIDTH
-from flwr_vfl.protocol.envelope import ONE_SHOT
+from flwr_vfl.models.task import score_count
+from flwr_vfl.prediction.hook_lists import ignored_settings
 from flwr_vfl.protocol.matching import prove_ids
-from flwr_vfl.protocol.messages import MAX_SCORES, Match, Start
-from flwr_vfl.protocol.model_names import attach_name
-from flwr_vfl.protocol.refusals import Refusal
-from flwr_vfl.strategies.hook_lists import ignored_settings
-from flwr_vfl.strategies.overlap import Overlap
+from flwr_vfl.protocol.messages import Match, Start
+from flwr_vfl.schedules.overlap import Overlap
+from flwr_vfl.store.row_tags import save_tags
 from flwr_vfl.strategies.own_features import prepare_own_features
 from flwr_vfl.strategies.plan import TrainingPlan
-from flwr_vfl.strategies.schedules import SCHEDULES
-from flwr_vfl.strategies.settings import OWN_FEATURES
 from flwr_vfl.strategies.state import TrainingLog, TrainingState
 from flwr_vfl.transport.federation import Federation
 from flwr_vfl.transport.requests import match_ids, read_embeddings
@@ -47,21 +43,17 @@ def begin_training(
 ) -> TrainingState:
     """Return a new training in which every team has its first gradients."""
     ignored = ignored_settings(plan.settings)
-    if is_one_shot := plan.settings.schedule == "one-shot":
-        _check_one_shot(plan, federation)
     overlap, handles, log = _match(plan, federation)
     own, notes = prepare_own_features(plan, {})
     log.notes = ignored + notes + log.notes
     overlap = overlap.with_all_rows(OWN_FEATURES) if own else overlap
     requests = _start_requests(plan, overlap, handles)
     request = requests.pop(OWN_FEATURES, None)
-    messages = federation.address(requests, "lossless")
-    for message in messages:
-        attach_name(message.content, plan.settings.model)
-    replies = read_embeddings(federation.by_party(federation.deliver(messages)))
+    replies = read_embeddings(federation.exchange(requests), plan.schedule.reply)
     replies |= own.answer(request) if own and request else {}
     widths = {p: replies[p].width if p in replies else DEFAULT_WIDTH for p in overlap.parties}
-    widths = dict.fromkeys(widths, score_count(plan.rows.task)) if is_one_shot else widths
+    if plan.schedule.sends_scores:
+        widths = dict.fromkeys(widths, score_count(plan.rows.task))
     for party in replies:
         if widths[party] > plan.settings.max_width:
             raise PartyError(
@@ -73,7 +65,7 @@ def begin_training(
     state = TrainingState(plan, overlap, widths, own, log, initial)
     state.go_on_without(federation.absent)
     state.receive(state.teams, replies)
-    save_tags(plan.folder, plan.rows.ids, plan.secret)
+    save_tags(plan.files.tags, plan.rows.ids, plan.secret)
     return state
 
 
@@ -85,29 +77,13 @@ def few_rows_note(party: str, matched: int, labelled: int) -> str | None:
     return f"Few rows match: '{party}' holds only {share}."
 
 
-def _check_one_shot(plan: TrainingPlan, federation: Federation) -> None:
-    if plan.rows.task.outputs > MAX_SCORES:
-        raise InputError(
-            f"The one-shot schedule takes up to {MAX_SCORES} classes or targets, and this task has "
-            f"{plan.rows.task.outputs:,}. Train without --scorecard."
-        )
-    for party in federation.present:
-        if ONE_SHOT not in (federation.features(party) or ()):
-            raise PartyError(
-                f"The party '{party}' runs a flwr_vfl that has no one-shot schedule. Ask it to "
-                "upgrade, or train without --scorecard.",
-                party,
-                Refusal.PROTOCOL.name,
-            )
-
-
 def _match(
     plan: TrainingPlan, federation: Federation
 ) -> tuple[Overlap, dict[str, Tensor], TrainingLog]:
     """Return who holds which row, each party's handle of every row, and the counts."""
     rows, settings = plan.rows, plan.settings
     logger.info("Matching %s ids", f"{len(rows.ids):,}")
-    request = Match(token=plan.model, purpose="train", dataset=settings.dataset)
+    request = Match(token=plan.model, dataset=settings.dataset)
     found = match_ids(federation, rows.ids.tolist(), request, settings.matching, plan.secret)
     handles = {party: found[party][0] for party in federation.present}
     overlap = Overlap(rows.split, {party: own >= 0 for party, own in handles.items()})
@@ -132,18 +108,18 @@ def _start_requests(
 ) -> dict[str, Start]:
     settings, requests = plan.settings, {}
     for team in plan.pipeline.teams(overlap.parties):
-        fields = SCHEDULES[settings.schedule].start_fields(team, plan, overlap)
         for party in team:
             # The label holder's own features need no handles.
             order = overlap.in_order([party])[: None if party in handles else 0]
-            requests[party] = Start(
+            requests[party] = plan.schedule.start(
                 **plan.header(party, attempt=0, number=0),
                 schedule=settings.schedule,
+                name=settings.model,
                 encoding=settings.wire,
                 handles=handles[party][order] if party in handles else order.int(),
                 proof=prove_ids(plan.model, plan.rows.ids[order.numpy()].tolist()),
                 train_rows=len(overlap.of([party], TRAIN)),
                 validation_rows=len(overlap.of([party], VALIDATION)),
-                **fields[party],
+                **plan.schedule.team.start_fields(party, team, plan.for_teams(overlap)),
             )
     return requests

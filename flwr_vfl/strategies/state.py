@@ -3,24 +3,24 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any, Self
 
 from torch import Tensor, nn
 
-from flwr_vfl import storage
 from flwr_vfl.errors import InputError
-from flwr_vfl.models.additive import AdditiveHead
-from flwr_vfl.models.heads import mlp_head
+from flwr_vfl.heads.final import FinalHead
+from flwr_vfl.heads.head import mlp_head
+from flwr_vfl.model_settings import tensor_like
 from flwr_vfl.protocol.messages import Embeddings, Finish, Step
 from flwr_vfl.randomness import derive_seed, seeded
-from flwr_vfl.strategies.model import CHECKPOINT, build_head
-from flwr_vfl.strategies.overlap import Overlap
+from flwr_vfl.schedules.overlap import Overlap
+from flwr_vfl.schedules.plan import TeamPlan
+from flwr_vfl.schedules.team import Team
+from flwr_vfl.schedules.validator import EmbeddingValidator
+from flwr_vfl.store import storage
 from flwr_vfl.strategies.own_features import OwnFeatures, prepare_own_features
 from flwr_vfl.strategies.plan import TrainingPlan
-from flwr_vfl.strategies.schedules import SCHEDULES
-from flwr_vfl.strategies.settings import tensor_like
-from flwr_vfl.strategies.teams import Team, team_key
-from flwr_vfl.strategies.validator import EmbeddingValidator
 
 
 @dataclass
@@ -74,22 +74,24 @@ class TrainingState:
         self._attempt, self._number = attempt, 0
         self.head = self.fresh_head(overlap.parties)
         try:
-            self.head.load_state_dict(initial or self.head.state_dict())
+            self.head.module.load_state_dict(initial or self.head.module.state_dict())
         except RuntimeError as error:
             raise InputError(
                 f"initial_arrays are not this head's weights: {error} Pass an empty ArrayRecord "
                 "for a fresh head."
             ) from error
-        schedule = SCHEDULES[plan.settings.schedule]
+        team_plan = plan.for_teams(overlap)
         self.teams: list[Team] = [
-            schedule(parties, plan, overlap, self.validator, self._head_of_team(parties))
+            plan.schedule.team(
+                parties, team_plan, self.validator, partial(self._head_of_team, parties, team_plan)
+            )
             for parties in plan.pipeline.teams(overlap.parties)
         ]
 
     @classmethod
     def resume(cls, plan: TrainingPlan) -> Self:
         """Go on from the checkpoint, as a new attempt that outranks any message still under way."""
-        fields, tensors = storage.load(plan.folder / CHECKPOINT, "checkpoint")
+        fields, tensors = storage.load(plan.files.checkpoint, "checkpoint")
         plan, widths, log = plan.resumed(fields), fields["widths"], TrainingLog(**fields["facts"])
         overlap = Overlap(plan.rows.split, {party: tensors[f"held/{party}"] for party in widths})
         own, notes = prepare_own_features(plan, storage.unnest("own", tensors))
@@ -109,7 +111,7 @@ class TrainingState:
         plan = self.plan
         tensors = plan.pipeline.state_dict() | storage.nest("held", self.overlap.held)
         tensors |= storage.nest("own", self.own.versions.tensors() if self.own else {})
-        tensors |= storage.nest("head", self.head.state_dict())
+        tensors |= storage.nest("head", self.head.module.state_dict())
         teams = []
         for index, team in enumerate(self.teams):
             progress, state = team.state()
@@ -117,6 +119,8 @@ class TrainingState:
             tensors |= storage.nest(f"teams/{index}", state)
         fields = {
             "job": plan.job,
+            "digest": plan.digest,
+            "format": plan.format,
             "labels": plan.labels_digest,
             "model": plan.model,
             "attempt": self._attempt,
@@ -125,15 +129,15 @@ class TrainingState:
             "teams": teams,
             "facts": asdict(self.log),
         }
-        storage.save(plan.folder / CHECKPOINT, "checkpoint", fields, tensors)
+        storage.save(plan.files.checkpoint, "checkpoint", fields, tensors)
         for team in self.teams:
             team.progress.saved_version = team.progress.version
 
-    def fresh_head(self, parties: list[str]) -> nn.Module:
+    def fresh_head(self, parties: list[str]) -> FinalHead:
         """Return an unfitted final head for these parties."""
         plan, widths = self.plan, {party: self.validator.widths[party] for party in parties}
         with seeded(derive_seed(plan.secret, "final head")):
-            return build_head(plan.settings, widths, plan.rows.task, self.validator.like)
+            return plan.settings.build_head(widths, plan.rows.task, self.validator.like)
 
     def due(self, epoch: int) -> list[Team]:
         """Return the teams that have yet to complete `epoch`."""
@@ -142,8 +146,9 @@ class TrainingState:
     def step_requests(self, epoch: int) -> dict[str, Step]:
         """Return the next request of every party that has yet to complete `epoch`."""
         self._number += 1
+        step, name = self.plan.schedule.step, self.plan.settings.schedule
         return {
-            party: Step(**self._header(party), **team.step_fields(party))
+            party: step(**self._header(party), schedule=name, **team.step_fields(party))
             for team in self.due(epoch)
             for party in team.present
         }
@@ -178,12 +183,12 @@ class TrainingState:
         self.log.history.append({"round": number, "validation_loss": mean, "teams": losses})
         return mean
 
-    def _head_of_team(self, parties: list[str]) -> nn.Module:
+    def _head_of_team(self, parties: list[str], plan: TeamPlan) -> nn.Module:
         """Return the final head if this team can train it, and else a temporary one."""
-        if parties == self.overlap.parties and not isinstance(self.head, AdditiveHead):
-            return self.head
+        if parties == self.overlap.parties and not self.head.has_points:
+            return self.head.module
         inputs = sum(self.validator.widths[party] for party in parties)
-        with seeded(derive_seed(team_key(self.plan, parties), "new head")):
+        with seeded(derive_seed(plan.key(parties), "new head")):
             return mlp_head(inputs, self.plan.rows.task.outputs).to(self.validator.like)
 
     def _header(self, party: str) -> dict[str, Any]:

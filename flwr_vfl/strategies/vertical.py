@@ -11,10 +11,10 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from flwr_vfl.errors import InputError, PartyError, explain_memory
 from flwr_vfl.log import logger
-from flwr_vfl.protocol.messages import Schedule
-from flwr_vfl.strategies.model import CHECKPOINT, model_folder
+from flwr_vfl.model_settings import DEFAULT_ROUNDS, Defense, StrategySettings, checked_parties
+from flwr_vfl.schedules import SCHEDULES
+from flwr_vfl.store.layout import HolderModelFiles, HolderStore
 from flwr_vfl.strategies.run import TrainingRun
-from flwr_vfl.strategies.settings import DEFAULT_ROUNDS, Defense, StrategySettings, checked_parties
 
 _TIMEOUT_SECONDS = 3600
 
@@ -82,7 +82,7 @@ class VerticalStrategy(Strategy):
         liars: int | None = None,
         trusted: Sequence[str] | None = None,
         head: object = None,
-        schedule: Schedule | None = None,
+        schedule: str | None = None,
         label_epsilon: float | None = None,
         **settings: Any,
     ) -> None:
@@ -150,7 +150,7 @@ class VerticalStrategy(Strategy):
                 return None
             self.metrics = self._run.save_model(replies)
             self.after_saving()
-            (self._folder / CHECKPOINT).unlink()
+            self._files.checkpoint.unlink()
         self._close()
         return MetricRecord(self.metrics["test"])
 
@@ -215,8 +215,8 @@ class VerticalStrategy(Strategy):
         return self._run.federation.exchanges if self._run else self.metrics.get("exchanges", 0)
 
     @property
-    def _folder(self) -> Path:
-        return model_folder(self._store, self.settings.model)
+    def _files(self) -> HolderModelFiles:
+        return HolderStore(self._store).model(self.settings.model)
 
     def _open(self, grid: Grid, initial: ArrayRecord, rounds: int, timeout: float) -> TrainingRun:
         if not isinstance(rounds, int) or rounds < 1:
@@ -228,10 +228,10 @@ class VerticalStrategy(Strategy):
         return self._run
 
     def _open_for_another_loop(self, grid: Grid, initial: ArrayRecord) -> None:
-        if self.settings.schedule == "batch":
+        if SCHEDULES[self.settings.schedule].exchanges_per_round == "many":
             raise InputError(
-                "The batch schedule needs many exchanges a round, and this loop makes one. Call "
-                "VerticalStrategy.start, or use the epoch schedule."
+                f"The {self.settings.schedule} schedule needs many exchanges a round, and this "
+                "loop makes one. Call VerticalStrategy.start, or use another schedule."
             )
         if self.rounds is None:
             raise InputError(
@@ -254,6 +254,6 @@ class VerticalStrategy(Strategy):
         except BaseException as error:
             self._close()
             hint = " The training is checkpointed: run it again to resume."
-            if isinstance(error, PartyError) and (self._folder / CHECKPOINT).exists():
+            if isinstance(error, PartyError) and self._files.checkpoint.exists():
                 error.args = (str(error).removesuffix(hint) + hint,)
             raise

@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 from flwr_vfl.errors import PartyError
 from flwr_vfl.flower import node_start_times
 from flwr_vfl.log import logger
-from flwr_vfl.protocol.envelope import ProtocolVersionError, features_of, parse_header
+from flwr_vfl.protocol.envelope import ProtocolVersionError, parse_header
 from flwr_vfl.protocol.messages import Greeting, Hello
 from flwr_vfl.protocol.refusals import Refusal
 from flwr_vfl.protocol.wire import address, pack, unpack
@@ -34,8 +34,8 @@ class NodeDirectory:
     ----------
     unanswered : dict
         The node of each greeting that is on its way, by the message's id.
-    features : dict
-        What each node offered in its greeting.
+    polling : dict
+        For each node that has said who it is, whether it answers long work with ``PENDING``.
     duplicates : dict
         For a party, a second node that claimed its name. A SuperLink lists a killed node for
         another minute, so that is a restart unless the first node answers again.
@@ -55,7 +55,7 @@ class NodeDirectory:
         self.names: dict[int, str] = {}
         self.unanswered: dict[str, int] = {}
         self.duplicates: dict[str, int] = {}
-        self.features: dict[int, set[str]] = {}
+        self.polling: dict[int, bool] = {}
         self._asked_at: dict[int, float] = {}
         self._started_at: dict[int, str] = {}
 
@@ -103,7 +103,6 @@ class NodeDirectory:
             self._silent(node)
         if party is None:
             return
-        self.features[node] = features_of(reply.content)
         if party not in self.nodes:
             self._assign(party, node)
         elif self.nodes[party] == node and party in self.duplicates:
@@ -149,13 +148,14 @@ class NodeDirectory:
     def _claim(self, reply: Message, node: int) -> str | None:
         """Return the party that `node` says it is, if it may be that party."""
         try:
-            party = unpack(Greeting, reply.content).party
+            greeting = unpack(Greeting, reply.content)
         except ProtocolVersionError as error:
             self._refuse_version(node, error)
             return None
         except ValueError:
             return None
-        return party if self._may_claim(party, node) else None
+        self.polling[node] = greeting.polls
+        return greeting.party if self._may_claim(greeting.party, node) else None
 
     def _may_claim(self, party: str, node: int) -> bool:
         if party in self._parties and self._pins.get(party, node) != node:
@@ -170,7 +170,7 @@ class NodeDirectory:
             return
         if self._may_claim(party, node):
             raise PartyError(
-                f"The party '{party}' speaks {error}. Run the same flwr_vfl on both sides.",
+                f"The party '{party}' speaks {error}.",
                 party,
                 Refusal.PROTOCOL.name,
             )

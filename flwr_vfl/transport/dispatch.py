@@ -15,7 +15,6 @@ import numpy as np
 from flwr.app import Message
 
 from flwr_vfl.errors import PartyError
-from flwr_vfl.protocol.envelope import LOOKUPS, POLLING
 from flwr_vfl.protocol.messages import Request
 from flwr_vfl.transport.federation import Federation
 from flwr_vfl.transport.rows import Ids, PartyRows
@@ -55,11 +54,11 @@ class Dispatcher:
     Parameters
     ----------
     converse : callable
-        Given a party, what its node offers and some sorted ids, begins a conversation.
+        Given a party and some sorted ids, begins a conversation.
     """
 
     def __init__(
-        self, federation: Federation, converse: Callable[[str, set[str], Ids], Conversation]
+        self, federation: Federation, converse: Callable[[str, Ids], Conversation]
     ) -> None:
         self._federation, self._converse = federation, converse
         self._queued: dict[str, list[_Question]] = {}
@@ -143,9 +142,8 @@ class Dispatcher:
 
         def has_room(party: str) -> bool:
             batches = [batch for batch in self._batches if batch.party == party]
-            is_served = {POLLING, LOOKUPS} <= (self._federation.features(party) or set())
             is_found = all(batch.conversation for batch in batches)
-            goes_ahead = is_served and is_found and party not in self._slow
+            goes_ahead = self._federation.polls(party) and is_found and party not in self._slow
             return len(batches) < (_BATCHES_WITH_SERVE if goes_ahead else 1)
 
         with self._queueing:
@@ -154,7 +152,7 @@ class Dispatcher:
     def _begin(self, batch: _Batch) -> None:
         with self._queueing:
             batch.questions = _open([*batch.questions, *self._queued.pop(batch.party, [])])
-        if (features := self._federation.features(batch.party)) is None:
+        if self._federation.polls(batch.party) is None:
             batch.task = self._federation.search(batch.party)
         elif not batch.questions:
             self._batches.remove(batch)
@@ -164,7 +162,7 @@ class Dispatcher:
                 ends = np.cumsum([len(question.ids) for question in batch.questions])[:-1]
                 ids, positions = np.unique(np.concatenate([ids, *more]), return_inverse=True)
                 batch.positions = np.split(positions, ends)
-            batch.conversation = self._converse(batch.party, features, ids)
+            batch.conversation = self._converse(batch.party, ids)
             self._continue(batch, None)
 
     def _continue(self, batch: _Batch, outcome: Outcome) -> None:

@@ -15,9 +15,7 @@ from flwr_vfl.protocol.envelope import (
     LOOKUP,
     POLL,
     POLL_SECONDS,
-    POLLING,
     compact,
-    offer,
     seal,
     verify,
 )
@@ -47,7 +45,7 @@ _FAILURES = {
     ErrorCode.MESSAGE_UNAVAILABLE: "did not finish an upload, which a proxy's size limit can cause",
 }
 # A node that is silent for this long, and for a message's way at this many bytes a second, is
-# not merely slow if it offers polling.
+# not merely slow if it polls.
 _SILENCE_SECONDS, _SLOWEST_LINK = POLL_SECONDS + 75, 200_000
 _REFUSALS = {int(refusal): refusal for refusal in Refusal}
 
@@ -85,6 +83,7 @@ class Federation:
         self._poller = ReplyPoller(grid)
         # The SuperLink keeps a reply until it is pulled, also one that is no longer needed.
         self._superseded: dict[str, int] = {}
+        self._faults: dict[str, PartyError] = {}
         self.absent: dict[str, str] = {}
         self.exchanges = self.bytes = 0
         self._looked_at = self._busy_since = time.monotonic()
@@ -96,25 +95,8 @@ class Federation:
 
     def gather(self) -> None:
         """Wait until every party has a node."""
-        directory, began, told = self._directory, time.monotonic(), False
         self.exchanges += 1
-        while missing := [party for party in self.present if party not in directory.nodes]:
-            if not told and (told := time.monotonic() - began > _USUAL_GREETING_SECONDS):
-                logger.info("Waiting up to %g s for: %s", self._patience, ", ".join(missing))
-            directory.greet_unknown()
-            self._poll([], began)
-            if time.monotonic() - began > self._patience and not self._greeting_due(began):
-                for party in (party for party in missing if party not in directory.nodes):
-                    self._give_up(party, _UNCLAIMED.format(self._patience))
-        # A second node with one of the names may be a little slower than the first.
-        found = time.monotonic()
-        while directory.unanswered and time.monotonic() - found < min(
-            _GRACE_SECONDS, self._timeout
-        ):
-            self._poll([], found)
-        while directory.duplicates:
-            directory.greet_unknown()
-            self._poll([], found)
+        self._complete([self.search(party) for party in self.present])
 
     def address(self, requests: Mapping[str, Request], encoding: Encoding) -> list[Message]:
         """Return a message for each party's request."""
@@ -141,25 +123,15 @@ class Federation:
         Flower's ``send_and_receive`` sleeps three seconds between polls and drops late replies
         silently, so this polls for itself.
         """
-        waiting = [Delivery(self._directory.names[m.metadata.dst_node_id], m) for m in messages]
-        self.exchanges += bool(waiting)
-        replies: list[Message] = []
-        began = time.monotonic()
-        while waiting:
-            for delivery in waiting:
-                self._advance(delivery)
-            for delivery, reply in self._poll(waiting, began):
-                if delivery in waiting and self._accept(delivery, reply):
-                    replies.append(reply)
-                    self._supersede(delivery)
-                    waiting.remove(delivery)
-            waiting = [delivery for delivery in waiting if delivery.party not in self.absent]
-        return replies
+        names, self._busy_since = self._directory.names, time.monotonic()
+        deliveries = [Delivery(names[m.metadata.dst_node_id], m) for m in messages]
+        self.exchanges += bool(deliveries)
+        return [reply for reply in self._complete(deliveries) if isinstance(reply, Message)]
 
-    def features(self, party: str) -> set[str] | None:
-        """Return what the party's node offers, or None if it has none."""
+    def polls(self, party: str) -> bool | None:
+        """Return whether the party's node answers long work with ``PENDING``, if it has a node."""
         node = self._directory.nodes.get(party)
-        return None if node is None else self._directory.features[node]
+        return None if node is None else self._directory.polling[node]
 
     def search(self, party: str) -> Search:
         """Return a task for `step` that looks for the party's node."""
@@ -174,7 +146,9 @@ class Federation:
         node = self._directory.nodes.get(party, 0)
         return Delivery(party, self._message(content, request.message_type, node))
 
-    def step(self, tasks: Collection[Task], interrupted: Callable[[], bool]) -> dict[Task, Outcome]:
+    def step(
+        self, tasks: Collection[Task], interrupted: Callable[[], bool] | None = None
+    ) -> dict[Task, Outcome]:
         """Take each task on by one poll, and return the outcomes of those that ended.
 
         One party's failure is an outcome, and stops no other. The pause after an empty poll ends
@@ -189,30 +163,48 @@ class Federation:
                     ended[task] = None
             except PartyError as error:
                 ended[task] = error
-        deliveries, errors = [t for t in tasks if isinstance(t, Delivery)], list[PartyError]()
+        directory, searched = self._directory, {t.party for t in tasks if isinstance(t, Search)}
+        if searched - (directory.nodes.keys() - directory.duplicates.keys()):
+            self._directory.greet_unknown()
+        deliveries = [task for task in tasks if isinstance(task, Delivery)]
         if tasks and not ended:
-            for delivery, reply in self._poll(deliveries, self._busy_since, interrupted, errors):
+            for delivery, reply in self._poll(deliveries, interrupted):
                 try:
                     if delivery not in ended and self._accept(delivery, reply):
                         ended[delivery] = reply
                 except PartyError as error:
                     ended[delivery] = error
-        ended |= {task: e for e in errors for task in tasks if task.party == e.party}
-        for delivery in (delivery for delivery in deliveries if delivery in ended):
-            self._supersede(delivery)
+        # What a greeting showed to be wrong with a party ends its tasks, now or when it has some.
+        ended |= {task: self._faults[task.party] for task in tasks if task.party in self._faults}
+        for task in ended:
+            self._faults.pop(task.party, None)
+            if isinstance(task, Delivery):
+                self._supersede(task)
         return ended
+
+    def _complete(self, tasks: Sequence[Task]) -> list[Outcome]:
+        """Take `tasks` to their end, but for parties that are given up. Raise the first failure."""
+        ended: dict[Task, Outcome] = {}
+        while waiting := [t for t in tasks if t not in ended and t.party not in self.absent]:
+            for task, outcome in self.step(waiting).items():
+                if isinstance(outcome, PartyError):
+                    raise outcome
+                ended[task] = outcome
+        return list(ended.values())
 
     def _is_found(self, search: Search) -> bool:
         party, directory, now = search.party, self._directory, time.monotonic()
         if party in directory.nodes and party not in directory.duplicates:
-            # As in `gather`, a second node with this name gets some time to say so.
+            # A second node with this name may be a little slower than the first.
             search.found = min(search.found, now)
             grace = min(_GRACE_SECONDS, self._timeout)
             return not directory.unanswered or now - search.found >= grace
+        if now - search.began > _USUAL_GREETING_SECONDS and not search.is_announced:
+            search.is_announced = True
+            logger.info("Waiting up to %g s for: %s", self._patience, party)
         is_late = now - search.began > self._patience and not self._greeting_due(search.began)
         if is_late and search.has_called and party not in directory.nodes:
-            raise AbsentError(party, _UNCLAIMED.format(self._patience))
-        directory.greet_unknown()
+            self._give_up(party, _UNCLAIMED.format(self._patience))
         search.has_called = True
         return False
 
@@ -247,7 +239,7 @@ class Federation:
         ids = list(self._grid.push_messages([message]))
         delivery.id, delivery.node, now = next(iter(ids), ""), node, time.monotonic()
         delivery.sent_at = delivery.sent_at if delivery.pending else now
-        polls = POLLING in self._directory.features.get(node, ())
+        polls = self._directory.polling.get(node)
         delivery.silent_at = now + _SILENCE_SECONDS + size / _SLOWEST_LINK if polls else math.inf
         if delivery.id:
             delivery.nodes[delivery.id] = node
@@ -263,18 +255,12 @@ class Federation:
             self._fail(delivery, "has left the SuperLink")
 
     def _message(self, content: RecordDict, message_type: str, node: int) -> Message:
-        if POLLING in self._directory.features.get(node, ()) and message_type != LOOKUP:
-            content = offer(content, [POLLING])
         return address(content, message_type, node, self._timeout + self._patience)
 
     def _poll(
-        self,
-        waiting: Collection[Delivery],
-        began: float,
-        interrupted: Callable[[], bool] | None = None,
-        errors: list[PartyError] | None = None,
+        self, waiting: Collection[Delivery], interrupted: Callable[[], bool] | None
     ) -> list[tuple[Delivery, Message]]:
-        """Return the replies that came. A greeting's error is raised, or else added to `errors`."""
+        """Take in any greetings, and return the other replies that came."""
         sent = {id_: delivery for delivery in waiting for id_ in delivery.nodes}
         ids = [*sent, *self._directory.unanswered, *self._superseded]
         asked_at = time.monotonic()
@@ -286,16 +272,14 @@ class Federation:
                 try:
                     self._directory.read_greeting(reply)
                 except PartyError as error:
-                    if errors is None:
-                        raise
-                    errors.append(error)
+                    self._faults[error.party] = error
             elif id_ in sent:
                 replies.append((sent.pop(id_), reply))
         if not pulled:
             self._notice_restarts(waiting)
             # A poll costs the SuperLink as much as a part of a message, which waits meanwhile.
             now = time.monotonic()
-            pause = max(0.001 + (now - began) / 20, _PAUSE_PER_POLL * (now - asked_at))
+            pause = max(0.001 + (now - self._busy_since) / 20, _PAUSE_PER_POLL * (now - asked_at))
             pause = min(_LONGEST_PAUSE_SECONDS, pause)
             slices = math.ceil(pause / _PAUSE_SLICE_SECONDS) if interrupted else 1
             for _ in range(slices):

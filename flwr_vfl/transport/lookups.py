@@ -14,16 +14,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from flwr_vfl.errors import PartyError
-from flwr_vfl.log import logger
 from flwr_vfl.protocol.encoding import unpack_rows
-from flwr_vfl.protocol.envelope import LOOKUPS
-from flwr_vfl.protocol.matching import prove_ids, query_fields, read_handles
-from flwr_vfl.protocol.messages import Lookup, LookupReply, Match, Matches, Matching, Predict
+from flwr_vfl.protocol.messages import Lookup, LookupReply, Matching
 from flwr_vfl.protocol.refusals import Refusal
 from flwr_vfl.protocol.wire import unpack
+from flwr_vfl.store import storage
+from flwr_vfl.store.erasures import ErasureWatch
 from flwr_vfl.transport.dispatch import Conversation
-from flwr_vfl.transport.erasures import ErasureWatch
-from flwr_vfl.transport.requests import invalid_answer, read_embeddings
+from flwr_vfl.transport.requests import invalid_answer
 from flwr_vfl.transport.rows import Ids, PartyRows, RowCache
 
 if TYPE_CHECKING:
@@ -49,10 +47,6 @@ class LookupPlan:
         The model's id and digest, as a `ModelRequest` has them.
     widths, weights : mapping
         By party, what its answers must have.
-    hidden_ids_only : bool
-        Whether to refuse a party that cannot hide the ids, instead of matching them with it.
-    reveal_past_limit : bool
-        Whether to match ids with a party whose table is past its size limit.
     """
 
     store: Path
@@ -64,21 +58,18 @@ class LookupPlan:
     matching: Matching
     precision: str
     cache_seconds: float
-    hidden_ids_only: bool
-    reveal_past_limit: bool
 
 
 class _Asked:
     """Some ids, and the forms in which they travel, each made once for all parties."""
 
-    def __init__(self, ids: Ids, matching: Matching) -> None:
-        self.ids, self._matching = ids, matching
-        self.token, self.key = secrets.token_hex(16), secrets.token_bytes(32)
+    def __init__(self, ids: Ids) -> None:
+        self.ids, self.token = ids, secrets.token_hex(16)
         self._queries: dict[bytes, Query] = {}
 
     @cached_property
-    def fields(self) -> dict[str, Tensor]:
-        return query_fields(self.ids.tolist(), self._matching, self.key)
+    def plain(self) -> Tensor:
+        return storage.pack_json(self.ids.tolist())
 
     @cached_property
     def inputs(self) -> "Bytes":
@@ -95,14 +86,13 @@ class _Asked:
 
 
 class Lookups:
-    """Begins conversations, by the best means that each party offers, and caches their results."""
+    """Begins conversations, and caches their results."""
 
     def __init__(self, plan: LookupPlan) -> None:
         self._plan = plan
         self.caches = {party: RowCache(plan.cache_seconds) for party in plan.weights}
         self._copies: dict[str, TableCopy] = {}
         self._latest: tuple[_Asked, set[str]] | None = None
-        self._warned: set[str] = set()
         self._erasures = ErasureWatch(plan.store)
 
     def drop_erased(self) -> None:
@@ -116,22 +106,11 @@ class Lookups:
         """Return the party's rows for `count` ids that it does not hold."""
         return PartyRows.none(count, self._plan.widths[party], self._plan.precision)
 
-    def converse(self, party: str, features: set[str], ids: Ids) -> Conversation:
+    def converse(self, party: str, ids: Ids) -> Conversation:
         """Get the party's rows for `ids`."""
         asked = self._asked(party, ids)
-        if LOOKUPS not in features:
-            why = "runs a flwr_vfl that cannot hide ids. Have it upgrade"
-            rows = yield from self._match(party, asked, why)
-        elif self._plan.matching == "plain":
-            rows = yield from self._look_up_plain(party, asked)
-        else:
-            try:
-                rows = yield from self._look_up_hidden(party, asked)
-            except PartyError as error:
-                if error.code != Refusal.TABLE_TOO_LARGE.name or not self._plan.reveal_past_limit:
-                    raise
-                why = "has more rows than it seals. Have it raise its 'max_table_mb'"
-                rows = yield from self._match(party, asked, why)
+        look_up = self._look_up_plain if self._plan.matching == "plain" else self._look_up_hidden
+        rows = yield from look_up(party, asked)
         self.caches[party].add(ids, rows)
         return rows
 
@@ -139,7 +118,7 @@ class Lookups:
         """Share the last query with this party, unless it would then see the same one twice."""
         asked, parties = self._latest or (None, set())
         if asked is None or party in parties or not np.array_equal(asked.ids, ids):
-            asked, parties = self._latest = _Asked(ids, self._plan.matching), set()
+            asked, parties = self._latest = _Asked(ids), set()
         parties.add(party)
         return asked
 
@@ -153,7 +132,7 @@ class Lookups:
         }
 
     def _look_up_plain(self, party: str, asked: _Asked) -> Conversation:
-        ids = asked.fields["ids"]
+        ids = asked.plain
         message = yield Lookup(**self._about(party, asked), dataset=self._plan.dataset, ids=ids)
         with _checking(party):
             reply = unpack(LookupReply, message.content)
@@ -193,7 +172,8 @@ class Lookups:
                 if reply.table != copy.name and reply.rows is not None:
                     copy.replace(reply.table, reply.rows.numpy())
                     self.caches[party].clear()
-                # Keys to any other table than the copy open nothing, and are asked for again.
+                # If the party has sealed a new table meanwhile, the keys that were recalled or
+                # just received may be for the old one. Those ids are asked about again.
                 known = (new | (reply.table == table)) & (reply.table == copy.name)
                 table, repeated = reply.table, 0
                 if is_batch and (new & known).any():
@@ -202,39 +182,6 @@ class Lookups:
                     return self._unpacked(party, reply, *copy.open(keys))
         refusal = Refusal.DATA_CHANGED
         raise PartyError(f"The party '{party}' refused: {refusal.sentence}", party, refusal.name)
-
-    def _match(self, party: str, asked: _Asked, why: str) -> Conversation:
-        """Match the ids and then ask for their rows, from which the party learns those it holds."""
-        plan, count = self._plan, len(asked.ids)
-        if plan.hidden_ids_only:
-            raise PartyError(
-                f"The party '{party}' {why}, or drop 'hidden_ids_only'.", party, "ids not hidden"
-            )
-        if plan.matching == "private" and party not in self._warned:
-            self._warned.add(party)
-            logger.warning("The party '%s' learns which of its rows are scored: it %s.", party, why)
-        rows = self.none(party, count)
-        if not count:
-            return rows
-        about = {"token": asked.token, "purpose": "predict", "dataset": plan.dataset}
-        message = yield Match.model_validate(about | asked.fields)
-        with _checking(party):
-            matches = unpack(Matches, message.content)
-            handles = read_handles(matches, count, plan.matching, asked.key)
-        rows.held = (handles >= 0).numpy()
-        if not rows.held.any():
-            return rows
-        message = yield Predict(
-            **self._about(party, asked),
-            handles=handles[handles >= 0],
-            proof=prove_ids(asked.token, asked.ids[rows.held].tolist()),
-        )
-        embeddings = np.zeros(0)
-        if reply := read_embeddings({party: message}).get(party):
-            self._check_weights(party, reply.weights)
-            embeddings = reply.embeddings.numpy()
-        _place(rows, embeddings)
-        return rows
 
     def _unpacked(
         self, party: str, reply: LookupReply, held: NDArray[np.bool_], packed: "Bytes"

@@ -39,12 +39,14 @@ def invalid_answer(party: str) -> PartyError:
     )
 
 
-def read_embeddings(replies: Mapping[str, Message]) -> dict[str, Embeddings]:
+def read_embeddings(
+    replies: Mapping[str, Message], kind: type[Embeddings]
+) -> dict[str, Embeddings]:
     """Return the replies that are well formed."""
     valid = {}
     for party, message in replies.items():
         try:
-            valid[party] = unpack(Embeddings, message.content)
+            valid[party] = unpack(kind, message.content)
         except ValueError:
             continue
     return valid

@@ -1,7 +1,6 @@
 """The label holder's copy of one party's sealed table, and the keys to rows that batches opened.
 
-They lie in ``tables/MODEL/DATASET/``, as ``PARTY.rows.safetensors`` and ``PARTY.keys.safetensors``.
-Either may be deleted at any time, and is then asked for again.
+Either file may be deleted at any time, and is then asked for again.
 """
 
 import contextlib
@@ -11,9 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from flwr_vfl import storage
 from flwr_vfl.errors import InputError
-from flwr_vfl.protocol import table_files
 from flwr_vfl.protocol.sealing import (
     SECRET_BYTES,
     TAG_BYTES,
@@ -22,6 +19,8 @@ from flwr_vfl.protocol.sealing import (
     SortedRows,
     tags_of,
 )
+from flwr_vfl.store import storage, table_files
+from flwr_vfl.store.layout import HolderStore
 
 
 class TableCopy:
@@ -34,11 +33,8 @@ class TableCopy:
     """
 
     def __init__(self, store: Path, model: str, dataset: str, party: str) -> None:
-        self._tables = store / table_files.TABLES
-        self._rows_path, self._keys_path = (
-            self._tables / model / dataset / f"{party}.{part}.safetensors"
-            for part in ("rows", "keys")
-        )
+        self._tables = HolderStore(store).tables
+        self._rows_path, self._keys_path = HolderStore(store).table(model, dataset, party)
         self.name: str | None = None
         self._table: SealedTable | None = None
         if saved := table_files.load(self._rows_path, "sealed table"):

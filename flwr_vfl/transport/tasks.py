@@ -16,6 +16,7 @@ class Search:
     began: float
     found: float = math.inf
     has_called: bool = False
+    is_announced: bool = False
 
 
 @dataclass(eq=False)

@@ -5,8 +5,9 @@ from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 
 from flwr_vfl.errors import InputError
-from flwr_vfl.protocol import table_files
 from flwr_vfl.settings import suggest
+from flwr_vfl.store import table_files
+from flwr_vfl.store.layout import JobFolder, PartyStore, SideStore
 from flwr_vfl.upkeep.changes import Changes
 from flwr_vfl.upkeep.leftovers import clear_drafts, clear_matches, clear_side_drafts, clear_tables
 from flwr_vfl.upkeep.stores import StoredModel, Stores
@@ -15,7 +16,6 @@ ID_DIGITS = 8
 
 # A deployed party cannot tell a training that was given up from one that is between two messages.
 _ABANDONED = timedelta(days=1)
-_JOB_FILES = ("report.html", "audit.json", "metrics.json", "job.json")
 
 
 def delete_model(stores: Stores, name: str) -> Changes:
@@ -29,8 +29,9 @@ def delete_model(stores: Stores, name: str) -> Changes:
                 locks.enter_context(model.locked())
         with changes.attempt():
             if stores.simulation == stores.root and not halves[0].at_party:
-                for file in _JOB_FILES:
-                    changes.delete(stores.root / file, stores.root, "it described the model")
+                job = JobFolder(stores.root)
+                for file in (job.report, job.audit, job.metrics, job.job):
+                    changes.delete(file, stores.root, "it described the model")
             remove(halves, changes, f"the model {halves[0].title}")
     if stores.simulation != stores.root:
         changes.kept.append("The other sides keep their halves of it, until they delete them too.")
@@ -65,7 +66,7 @@ def clean(stores: Stores) -> Changes:
             with changes.attempt():
                 clear_matches(side, in_training(remaining), changes)
                 clear_tables(side, changes, but={model.id for model in remaining})
-                table_files.prune(side / table_files.TABLES)
+                table_files.prune(SideStore(side).tables)
                 clear_side_drafts(side, changes)
     return changes
 
@@ -90,7 +91,7 @@ def remove(halves: Sequence[StoredModel], changes: Changes, what: str) -> None:
     """Delete a model's halves. The first goes last, so that after a kill its name still works."""
     for model in reversed(halves):
         if model.at_party:
-            (model.store / "matches" / f"{model.id}.safetensors").unlink(missing_ok=True)
+            PartyStore(model.store).match(model.id).unlink(missing_ok=True)
         for place in model.places:
             changes.delete(place, model.store, what)
 

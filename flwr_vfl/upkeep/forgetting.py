@@ -5,18 +5,24 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
-from flwr_vfl import storage
-from flwr_vfl.clients.sequencing import ROWS_FILE
-from flwr_vfl.data.row_tags import TAGS_FILE
 from flwr_vfl.errors import InputError
-from flwr_vfl.learning.versions import FileVersions
-from flwr_vfl.transport.erasures import mark_erasure
+from flwr_vfl.schedules.versions import FileVersions
+from flwr_vfl.store import storage
+from flwr_vfl.store.erasures import mark_erasure
+from flwr_vfl.store.layout import (
+    HolderModelFiles,
+    HolderStore,
+    JobFolder,
+    PartyModelFiles,
+    PartyStore,
+    SideStore,
+    entry_names,
+)
 from flwr_vfl.upkeep import model_rows
 from flwr_vfl.upkeep.changes import Changes
 from flwr_vfl.upkeep.deleting import halves_of, in_training, may_be_running, remove
 from flwr_vfl.upkeep.id_files import Ids, read_ids
 from flwr_vfl.upkeep.leftovers import (
-    COUNTS_LOCK,
     clear_drafts,
     clear_matches,
     clear_side_drafts,
@@ -31,13 +37,6 @@ _ALWAYS_KEPT = (
     "The data files. Take the rows out of them, or the next run reads them again.",
     "Backups, predictions that were written elsewhere, and Flower's own logs and messages.",
 )
-_REPORTS = ("metrics.json", "audit.json", "report.html")
-_OWN_NAMES = {
-    *_REPORTS,
-    *("job.json", "party.log", "models", "matches", "tables", "predictions"),
-    *("secret.safetensors", "released.safetensors", "released-bits.safetensors"),
-    "asked-today.safetensors",
-}
 
 
 def forget(
@@ -95,10 +94,10 @@ def _tag_old_models(stores: Stores, models: Sequence[StoredModel], labels: Path 
     files = [labels] if labels else []
     if stores.simulation:
         with suppress(InputError, KeyError, TypeError):
-            files.append(Path(storage.load_json(stores.simulation / "job.json", "job")["labels"]))
+            files.append(Path(storage.load_json(JobFolder(stores.simulation).job, "job")["labels"]))
     tagged = []
     for model in models:
-        has = [(model.folder / name).exists() for name in (model_rows.SAMPLE, TAGS_FILE)]
+        has = [model.files.sample.exists(), model.files.tags.exists()]
         if model.state == "finished" and has == [True, False]:
             tagged.append(False)
             with suppress(InputError):
@@ -115,7 +114,7 @@ def _forget_in_model(
 ) -> None:
     folder = model.folder
     clear_drafts(folder, changes)
-    if (suspects := folder / "suspects.csv").exists():
+    if (suspects := model.files.suspects).exists():
         _drop_lines(suspects, ids, model_rows.normalizes(model), changes)
     if model.state == "damaged":
         raise InputError(
@@ -126,8 +125,10 @@ def _forget_in_model(
     if model.state == "finished":
         if model.at_party:
             # A kill between the last two steps of a training leaves these.
-            changes.delete(folder / ROWS_FILE, model.store, "the rows that the training read")
-            FileVersions(folder).keep_only(())
+            changes.delete(
+                PartyModelFiles(folder).rows, model.store, "the rows that the training read"
+            )
+            FileVersions(PartyModelFiles(folder)).keep_only(())
         model_rows.forget_rows(model, positions, changes)
     elif positions is None or len(positions):
         if not may_be_running(model, stores):
@@ -135,7 +136,7 @@ def _forget_in_model(
             remove(halves_of(model, models), changes, what)
             return
         # The training then reads its rows from the party's file.
-        changes.delete(folder / ROWS_FILE, model.store, "the rows that the training read")
+        changes.delete(PartyModelFiles(folder).rows, model.store, "the rows that the training read")
         changes.keep(
             folder,
             "a training that may be running still refers to these rows, without their ids or "
@@ -149,8 +150,8 @@ def _forget_in_caches(side: Path, unfinished: set[str], changes: Changes) -> Non
     clear_tables(side, changes)
     mark_erasure(side)
     # A digest of a query for one id gives that id away. The totals stay, as they enforce limits.
-    with storage.locked(side / COUNTS_LOCK):
-        for path in (*side.glob("matches/run-*.safetensors"), *side.glob("asked-today.*")):
+    with storage.locked(SideStore(side).counts_lock):
+        for path in PartyStore(side).query_counts():
             fields = storage.load(path, "queries")[0]
             if fields["asked"].keys() - {"earlier"}:
                 total = {"earlier": sum(fields["asked"].values())}
@@ -164,20 +165,22 @@ def _forget_in_texts(
 ) -> None:
     """Clean the predictions, reports and log of a store or of a simulation's own folder."""
     normalizing = {m.name for m in models if model_rows.normalizes(m) and not m.at_party}
-    if (folder / "predictions").is_dir():
-        with changes.attempt(), storage.locked(folder / ".predictions.lock"):
-            for own in sorted(folder.glob("predictions/*/")):
+    store = HolderStore(folder)
+    if store.predictions.is_dir():
+        with changes.attempt(), storage.locked(store.predictions_lock):
+            for own in sorted(store.predictions.glob("*/")):
                 clear_drafts(own, changes)
-            for path in sorted(folder.glob("predictions/*/*.csv")):
+            for path in sorted(store.predictions.glob("*/*.csv")):
                 _drop_lines(path, ids, path.parent.name in normalizing, changes)
     for path in filter(has_predictions, sorted(folder.glob("*.csv"))):
         _drop_lines(path, ids, bool(normalizing), changes)
     with changes.attempt():
         if _may_show_rows(folder):
             what = "an audit's page, which can show rows of the data"
-            changes.delete(folder / "report.html", folder, what)
-    reports = (*(folder / name for name in _REPORTS), *folder.glob("models/*/metrics.json"))
-    for path in filter(Path.is_file, (*reports, folder / "party.log")):
+            changes.delete(store.report, folder, what)
+    reports = [JobFolder(folder).metrics, store.audit, store.report]
+    reports += [HolderModelFiles(model).metrics for model in store.model_folders()]
+    for path in filter(Path.is_file, (*reports, PartyStore(folder).log)):
         with changes.attempt():
             if count := blank_quotations(path, ids, every_line=path.suffix == ".log"):
                 changes.note(path, f"{count:,} quoted id(s)")
@@ -191,14 +194,14 @@ def _drop_lines(path: Path, ids: Ids, normalize: bool, changes: Changes) -> None
 
 def _may_show_rows(folder: Path) -> bool:
     """Tell whether an audit's page says so, or is for its owner alone as such pages are."""
-    page = folder / "report.html"
+    page = SideStore(folder).report
     return page.is_file() and (
         not page.stat().st_mode & 0o077 or b"private rows" in page.read_bytes()
     )
 
 
 def _list_other_files(folder: Path, stores: Stores, ids_file: Path, changes: Changes) -> None:
-    own = _OWN_NAMES | ({"server", "parties"} if folder == stores.simulation else set())
+    own = entry_names(HolderStore, PartyStore, *[JobFolder] * (folder == stores.simulation))
     for path in sorted(folder.glob("[!.]*")):
         if path.resolve() == ids_file.resolve():
             changes.keep(path, "the list of these ids itself.")

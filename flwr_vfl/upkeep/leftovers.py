@@ -7,11 +7,9 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from flwr_vfl import storage
-from flwr_vfl.protocol.table_files import TABLES
+from flwr_vfl.store import storage
+from flwr_vfl.store.layout import PartyStore, SideStore
 from flwr_vfl.upkeep.changes import TRASH, Changes
-
-COUNTS_LOCK = ".counts.lock"
 
 # As `storage.write_bytes` names them.
 _DRAFT = re.compile(r"\..+\.[0-9a-f]{8}")
@@ -29,20 +27,19 @@ def clear_drafts(folder: Path, changes: Changes) -> None:
 
 def clear_side_drafts(side: Path, changes: Changes) -> None:
     """Do the same for a store's own folder, in which a party may be writing its counts."""
-    with storage.locked(side / COUNTS_LOCK):
+    with storage.locked(SideStore(side).counts_lock):
         clear_drafts(side, changes)
 
 
 def clear_matches(side: Path, in_training: Collection[str], changes: Changes) -> None:
     """Delete the matchings but those of the models `in_training`, and any that await a request."""
-    folder = side / "matches"
+    folder = PartyStore(side).matches
     if not folder.is_dir():
         return
-    with storage.locked(side / COUNTS_LOCK):
+    with storage.locked(SideStore(side).counts_lock):
         clear_drafts(folder, changes)
-        files = [file for file in folder.glob("*.safetensors") if not file.stem.startswith("run-")]
-        files.sort(key=lambda file: file.stat().st_mtime)
-        if files and _awaits_request(side / "party.log"):
+        files = sorted(PartyStore(side).matchings(), key=lambda file: file.stat().st_mtime)
+        if files and _awaits_request(PartyStore(side).log):
             changes.keep(files.pop(), "a run has just matched its ids. Run this again after it.")
         done = [file for file in files if file.stem not in in_training]
         for file in done:
@@ -53,8 +50,8 @@ def clear_matches(side: Path, in_training: Collection[str], changes: Changes) ->
 
 def clear_tables(side: Path, changes: Changes, but: Collection[str] = ()) -> None:
     """Delete the sealed tables and their keys, `but` those of the models with these ids."""
-    if folders := [path for path in side.glob(f"{TABLES}/*") if path.name not in but]:
-        with storage.locked(side / f".{TABLES}.lock"):
+    if folders := [path for path in SideStore(side).tables.glob("*") if path.name not in but]:
+        with storage.locked(SideStore(side).tables_lock):
             for folder in folders:
                 changes.delete(folder, side, "sealed tables and their keys")
 

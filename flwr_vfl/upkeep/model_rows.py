@@ -10,29 +10,25 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from flwr_vfl import storage
 from flwr_vfl.clients.sequencing import FORGOTTEN
 from flwr_vfl.data.labels.reading import read_labels
 from flwr_vfl.data.options import LabelOptions
-from flwr_vfl.data.row_tags import TAGS_FILE, save_tags, tags_of
 from flwr_vfl.errors import InputError
-from flwr_vfl.monitoring.references import REFERENCE_FILE, save_references
-from flwr_vfl.strategies.drift import references_from_sample
+from flwr_vfl.monitoring.references import save_references
+from flwr_vfl.prediction.drift import references_from_sample
+from flwr_vfl.store import storage
+from flwr_vfl.store.layout import SideStore
+from flwr_vfl.store.row_tags import save_tags, tags_of
 from flwr_vfl.upkeep.changes import Changes
 from flwr_vfl.upkeep.id_files import Ids
-from flwr_vfl.upkeep.stores import SECRET, WEIGHTS, StoredModel
-
-SAMPLE = "embeddings.safetensors"
-
-# Every tensor in these has one entry a row, and ``rows`` has the positions.
-_PER_ROW = {SAMPLE: "embeddings", "evaluation.safetensors": "evaluation", TAGS_FILE: "row tags"}
+from flwr_vfl.upkeep.stores import StoredModel
 
 
 def positions_of(model: StoredModel, ids: Ids) -> Tensor | None:
     """Return the positions by which `model` knows `ids`, or None if it has no tags to tell."""
-    if not (model.folder / TAGS_FILE).exists():
+    if not model.files.tags.exists():
         return None
-    stored = storage.load(model.folder / TAGS_FILE, "row tags")[1]
+    stored = storage.load(model.files.tags, "row tags")[1]
     forms = ids.forms(normalize := normalizes(model))
     wanted = tags_of(forms, _secret(model))
     for at in torch.isin(wanted, stored["tags"]).nonzero()[:, 0].tolist():
@@ -46,12 +42,12 @@ def normalizes(model: StoredModel) -> bool:
 
 
 def add_tags(model: StoredModel, label_files: Iterable[Path]) -> bool:
-    """Give a label holder's model of stored format 1 its tags, if it was trained on such a file.
+    """Give tags to a label holder's model that has none, if it was trained on such a file.
 
     A file is taken if it has as many rows, and the same label for every row of the sample.
     """
-    sample = storage.load(model.folder / SAMPLE, "embeddings")[1]
-    metrics = storage.load_json(model.folder / "metrics.json", "metrics")
+    sample = storage.load(model.files.sample, "embeddings")[1]
+    metrics = storage.load_json(model.files.metrics, "metrics")
     keys = {key: value for key, value in model.settings.items() if key in LabelOptions.model_fields}
     for file in label_files:
         with suppress(InputError):
@@ -60,34 +56,36 @@ def add_tags(model: StoredModel, label_files: Iterable[Path]) -> bool:
                 continue
             read, stored = torch.tensor(labels.values)[sample["rows"]], sample["targets"]
             if read.shape == stored.shape and _standard(read).allclose(_standard(stored), 0, 1e-3):
-                save_tags(model.folder, labels.ids, _secret(model))
+                save_tags(model.files.tags, labels.ids, _secret(model))
                 return True
     return False
 
 
 def forget_rows(model: StoredModel, positions: Tensor | None, changes: Changes) -> None:
     """Remove the rows at `positions`, or all rows if it is unknown which they are."""
-    folder = model.folder
+    files = model.files
     if model.at_party:
         _forget_party_rows(model, positions, changes)
-    elif (folder / SAMPLE).exists() and not (folder / REFERENCE_FILE).exists():
+    elif files.sample.exists() and not files.reference.exists():
         # Drift would be measured against the sample, which is about to change or go.
         with suppress(InputError):
-            save_references(folder, references_from_sample(folder))
-    for name, kind in _PER_ROW.items():
+            save_references(files.reference, references_from_sample(model.folder))
+    # Every tensor in these has one entry a row, and ``rows`` has the positions.
+    per_row = {files.sample: "embeddings", files.evaluation: "evaluation", files.tags: "row tags"}
+    for path, kind in per_row.items():
         if positions is None:
             what = "all rows, as this model cannot tell whose they are. An audit of it needed them"
-            changes.delete(folder / name, model.store, what)
-        elif len(positions) and (folder / name).exists():
-            fields, tensors = storage.load(folder / name, kind)
+            changes.delete(path, model.store, what)
+        elif len(positions) and path.exists():
+            fields, tensors = storage.load(path, kind)
             if (gone := torch.isin(tensors["rows"].long(), positions)).any():
-                storage.save(folder / name, kind, fields, {k: v[~gone] for k, v in tensors.items()})
-                changes.note(folder / name, f"{int(gone.sum()):,} row(s)")
+                storage.save(path, kind, fields, {k: v[~gone] for k, v in tensors.items()})
+                changes.note(path, f"{int(gone.sum()):,} row(s)")
 
 
 def _forget_party_rows(model: StoredModel, positions: Tensor | None, changes: Changes) -> None:
     """Take the positions out of a party's record of which rows of its file took part."""
-    path = model.folder / WEIGHTS
+    path = model.files.weights
     fields, tensors = storage.load(path, "party model")
     rows = tensors["rows"]
     gone = torch.isin(rows, rows if positions is None else positions.to(rows))
@@ -101,7 +99,7 @@ def _forget_party_rows(model: StoredModel, positions: Tensor | None, changes: Ch
 
 
 def _secret(model: StoredModel) -> bytes:
-    return bytes.fromhex(storage.load(model.store / SECRET, "secret")[0]["secret"])
+    return bytes.fromhex(storage.load(SideStore(model.store).secret, "secret")[0]["secret"])
 
 
 def _standard(values: Tensor) -> Tensor:

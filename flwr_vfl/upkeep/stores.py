@@ -7,15 +7,17 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
-from flwr_vfl import storage
-from flwr_vfl.clients.sequencing import MODELS_LOCK
 from flwr_vfl.errors import InputError
-from flwr_vfl.protocol.model_names import NAME_FILE
-from flwr_vfl.protocol.table_files import TABLES
 from flwr_vfl.settings import beside, read_toml
-from flwr_vfl.strategies.model import CHECKPOINT, is_finished
-
-SECRET, WEIGHTS = "secret.safetensors", "model.safetensors"
+from flwr_vfl.store import storage
+from flwr_vfl.store.layout import (
+    HolderModelFiles,
+    HolderStore,
+    JobFolder,
+    PartyModelFiles,
+    PartyStore,
+    SideStore,
+)
 
 
 @dataclass
@@ -50,13 +52,18 @@ class StoredModel:
             model.state = "damaged"
         if model.state == "damaged" and not at_party:
             with suppress(InputError):
-                model.id = storage.load(folder / WEIGHTS, "model")[0]["model"]
+                model.id = storage.load(model.files.weights, "model")[0]["model"]
         return model
 
     @property
     def store(self) -> Path:
         """The store that it lies in."""
         return self.folder.parent.parent
+
+    @property
+    def files(self) -> HolderModelFiles:
+        """Its files, of which a party has only those that both sides have."""
+        return HolderModelFiles(self.folder)
 
     @property
     def title(self) -> str:
@@ -66,8 +73,10 @@ class StoredModel:
     @property
     def places(self) -> list[Path]:
         """Every folder that belongs to it, its own last."""
-        tables = [self.store / TABLES / self.id] if self.id.isalnum() else []
-        predictions = [] if self.at_party else [self.store / "predictions" / self.folder.name]
+        tables = [SideStore(self.store).tables / self.id] if self.id.isalnum() else []
+        predictions = (
+            [] if self.at_party else [HolderStore(self.store).predictions / self.folder.name]
+        )
         return [path for path in (*tables, *predictions, self.folder) if path.exists()]
 
     @property
@@ -79,37 +88,35 @@ class StoredModel:
     def date(self) -> datetime:
         """When its weights were written, or else when its training last wrote anything."""
         times = []
-        for file in self.folder.glob(WEIGHTS if self.state == "finished" else "*"):
+        for file in [self.files.weights] if self.state == "finished" else self.folder.glob("*"):
             with suppress(OSError):
                 times.append(file.stat().st_mtime)
         return datetime.fromtimestamp(max(times, default=0), UTC)
 
     def _read_party(self) -> None:
         self.id = self.folder.name
-        with suppress(InputError):
-            self.name = storage.load_json(self.folder / NAME_FILE, "model name")["name"]
-        if (self.folder / WEIGHTS).exists():
-            record = storage.load(self.folder / WEIGHTS, "party model")[0]
+        if self.files.weights.exists():
+            record = storage.load(self.files.weights, "party model")[0]
+            self.name = record.get("name", "")
             self.parties, self.settings = [record["party"]], record["settings"]
             self.state = "unfinished" if record["final"] is None else "finished"
 
     def _read_label_holder(self) -> None:
         self.name = self.folder.name
-        if is_finished(self.folder):
-            manifest = storage.load_json(self.folder / "manifest.json", "manifest")
+        if self.files.is_finished:
+            manifest = storage.load_json(self.files.manifest, "manifest")
             self.id, self.settings = manifest["model"], manifest["settings"]
             self.parties, self.state = list(manifest["weights"]), "finished"
-        elif (self.folder / CHECKPOINT).exists():
-            fields = storage.load(self.folder / CHECKPOINT, "checkpoint")[0]
+        elif self.files.checkpoint.exists():
+            fields = storage.load(self.files.checkpoint, "checkpoint")[0]
             self.id, self.settings = fields["model"], fields["job"]
             self.parties = self.settings["parties"]
-        elif (self.folder / WEIGHTS).exists():
+        elif self.files.weights.exists():
             self.state = "damaged"
 
     def locked(self) -> AbstractContextManager[None]:
         """Keep any training from a label holder's model, or refuse if one is running."""
-        lock = self.folder.with_name(f".{self.folder.name}.lock")
-        return storage.locked(lock, _busy(self.folder))
+        return storage.locked(self.files.lock, _busy(self.folder))
 
 
 @dataclass(frozen=True)
@@ -136,11 +143,12 @@ class Stores:
             root = beside(root, named)
         if _is_store(root):
             real = root.resolve()
-            outer = real.parent if real.name == "server" else real.parent.parent
-            is_inside = real in (outer / "server", outer / "parties" / real.name)
-            has_job = any((outer / name).exists() for name in ("job.json", ".training.lock"))
-            return cls(root, [root], outer if is_inside and has_job else None)
-        if sides := [*filter(_is_store, (root / "server", *sorted(root.glob("parties/*"))))]:
+            outer = (JobFolder(parent) for parent in list(real.parents)[:2])
+            jobs = [job for job in outer if real in (job.server, job.party(real.name).folder)]
+            used = [job.folder for job in jobs if job.job.exists() or job.lock.exists()]
+            return cls(root, [root], used[0] if used else None)
+        job = JobFolder(root)
+        if sides := [*filter(_is_store, (job.server, *sorted(job.parties.glob("*"))))]:
             return cls(root, sides, root)
         raise InputError(
             f"{root} {'is no store' if root.exists() else 'does not exist'}. Give the folder that "
@@ -152,8 +160,7 @@ class Stores:
         models = [
             StoredModel.read(folder, _is_at_party(folder))
             for side in self.sides
-            for folder in sorted(side.glob("models/*"))
-            if folder.is_dir()
+            for folder in SideStore(side).model_folders()
         ]
         names = {model.id: model.name for model in models if not model.at_party}
         for model in models:
@@ -165,10 +172,10 @@ class Stores:
         """Refuse while a simulation trains, and make a party's next training request wait."""
         with ExitStack() as locks:
             if self.simulation:
-                lock = self.simulation / ".training.lock"
+                lock = JobFolder(self.simulation).lock
                 locks.enter_context(storage.locked(lock, _busy(self.simulation)))
             for side in self.sides:
-                locks.enter_context(storage.locked(side / MODELS_LOCK))
+                locks.enter_context(storage.locked(SideStore(side).models_lock))
             yield
 
 
@@ -182,14 +189,17 @@ def size_of(path: Path) -> int:
 
 
 def _is_store(folder: Path) -> bool:
-    marks = (SECRET, "party.log", "models/*/manifest.json", "models/*/turn.safetensors")
-    return folder.is_dir() and any(any(folder.glob(mark)) for mark in marks)
+    party = PartyStore(folder)
+    marks = [party.secret, party.log]
+    for model in party.model_folders():
+        marks += [HolderModelFiles(model).manifest, PartyModelFiles(model).turn]
+    return folder.is_dir() and any(mark.exists() for mark in marks)
 
 
 def _is_at_party(folder: Path) -> bool:
-    if (folder / "manifest.json").exists() or (folder / CHECKPOINT).exists():
+    if (files := HolderModelFiles(folder)).manifest.exists() or files.checkpoint.exists():
         return False
-    return (folder / "turn.safetensors").exists() or (folder.parent.parent / "party.log").exists()
+    return PartyModelFiles(folder).turn.exists() or PartyStore(folder.parent.parent).log.exists()
 
 
 def _busy(folder: Path) -> str:

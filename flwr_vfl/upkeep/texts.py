@@ -9,10 +9,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from flwr_vfl import storage
 from flwr_vfl.data.names import quote
 from flwr_vfl.data.writing import unescape
 from flwr_vfl.errors import InputError
+from flwr_vfl.store import storage
 from flwr_vfl.upkeep.id_files import Ids
 
 # Between two quotation marks, as they are spelt in JSON's strings and in HTML.

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
-from flwr_vfl.runtimes.quiet import QUIET
+from flwr_vfl.simulation.runtimes.quiet import QUIET
 
 LINK = "superlink"
 _HOST = "127.0.0.1"

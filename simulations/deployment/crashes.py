@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from flwr_vfl import Job
-from flwr_vfl.jobs.digits import digits_job
 from flwr_vfl.protocol.envelope import STEP
+from flwr_vfl.simulation.digits import digits_job
 from simulations.deployment.cluster import LINK, Cluster
 from simulations.deployment.descendants import server_app_pid
 from simulations.deployment.launching import deployed, renew_stores, run_or_exit

@@ -5,7 +5,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from flwr_vfl import Job, storage
+from flwr_vfl import Job
+from flwr_vfl.store import storage
 from simulations.deployment.descendants import cpu_seconds
 from simulations.deployment.launching import deployed, run_or_exit
 from simulations.federations import federation, print_row

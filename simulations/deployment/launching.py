@@ -6,11 +6,12 @@ from contextlib import contextmanager
 
 import tomli_w
 
-from flwr_vfl import Job, storage
-from flwr_vfl.jobs.job import secret_of
-from flwr_vfl.jobs.label_holder import DEFAULT_FILE
-from flwr_vfl.jobs.scaffold import write_deployment
+from flwr_vfl import Job
+from flwr_vfl.deployment.label_holder import DEFAULT_FILE
+from flwr_vfl.deployment.scaffold import write_deployment
 from flwr_vfl.settings import read_toml
+from flwr_vfl.simulation.job import secret_of
+from flwr_vfl.store import storage
 from simulations.deployment.cluster import Cluster, free_port
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import tomli_w
 
 from flwr_vfl import Job, predict
-from flwr_vfl.jobs.label_holder import DEFAULT_FILE
+from flwr_vfl.deployment.label_holder import DEFAULT_FILE
 from flwr_vfl.settings import read_toml
 from simulations.deployment.cluster import LINK, Cluster, listens
 from simulations.deployment.descendants import resident_megabytes, server_app_pid

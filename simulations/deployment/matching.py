@@ -15,7 +15,7 @@ def _match(count: int) -> int:
     asked, held = ([f"customer-{n + shift}" for n in range(count)] for shift in (0, count // 2))
     key, party_key = secrets.token_bytes(32), secrets.token_bytes(32)
     fields = query_fields(asked, "private", key)
-    request = pack(Match(token=secrets.token_hex(16), purpose="train", dataset="train", **fields))
+    request = pack(Match(token=secrets.token_hex(16), dataset="train", **fields))
     answer, rows = answer_query(unpack(Match, request), held, party_key)
     reply = pack(answer)
     handles = read_handles(unpack(Matches, reply), count, "private", key).tolist()

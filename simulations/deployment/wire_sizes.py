@@ -3,8 +3,8 @@
 from statistics import mean
 from typing import get_args
 
+from flwr_vfl.model_settings import StrategySettings
 from flwr_vfl.protocol.encoding import Encoding
-from flwr_vfl.strategies.settings import StrategySettings
 from simulations.federations import arguments, federation, print_row, trained
 
 _DEFAULT = StrategySettings.model_fields["wire"].default

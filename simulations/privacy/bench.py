@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from flwr_vfl import storage
 from flwr_vfl.devices import DeviceName
+from flwr_vfl.store import storage
 from simulations.federations import print_row
 from simulations.images import published_images
 

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from flwr_vfl import storage
 from flwr_vfl.attacks.unsplit import UnSplit
 from flwr_vfl.audit.privacy import active, passive
 from flwr_vfl.audit.privacy.charts import picture_grid
 from flwr_vfl.audit.privacy.scores import Leak
 from flwr_vfl.devices import DeviceName
+from flwr_vfl.store import storage
 from simulations.privacy.bench import IMAGE_SETS, Bench, Figures, Images, print_table
 from simulations.privacy.clients import CLIENTS, client, trained
 

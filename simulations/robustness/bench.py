@@ -7,8 +7,9 @@ from statistics import mean
 from typing import Any
 
 from flwr_vfl.audit.trials import Trial, held_out
-from flwr_vfl.strategies.frozen import Embedded
-from flwr_vfl.strategies.model import ServerModel, model_folder
+from flwr_vfl.prediction.embedded import Embedded
+from flwr_vfl.prediction.model import ServerModel
+from flwr_vfl.store.layout import JobFolder
 from simulations.federations import federation, trained
 
 
@@ -56,7 +57,7 @@ class Bench:
 
     def target(self, name: str, variant: str, seed: int, **settings: Any) -> Target:
         """Return the model that `folder` gives."""
-        own = model_folder(self.folder(name, variant, seed, **settings) / "server", "default")
+        own = JobFolder(self.folder(name, variant, seed, **settings)).holder.model("default").folder
         model = ServerModel.load(own)
         return Target(model, Embedded.load_sample(own, model.tensors["baseline"].device))
 

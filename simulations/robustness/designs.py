@@ -6,7 +6,7 @@ import torch
 
 from flwr_vfl.audit.trials import held_out, refitted
 from flwr_vfl.data.labels.splitting import TRAIN
-from flwr_vfl.strategies.settings import Defense
+from flwr_vfl.model_settings import Defense
 from simulations.federations import print_row
 from simulations.robustness.bench import Bench, Target, percent
 from simulations.robustness.predictions import ATTACKS

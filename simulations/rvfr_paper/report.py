@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from flwr_vfl import storage
+from flwr_vfl.store import storage
 from simulations.rvfr_paper.paper import METHODS, PAPER_METHODS, RECIPES, SETTINGS
 
 _COLOURS = ("#8c8c8c", "#e69f00", "#cc79a7", "#56b4e9", "#3d3d3d", "#009e73")

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from flwr_vfl import storage
 from flwr_vfl.models.task import HEADLINES
+from flwr_vfl.store import storage
 from simulations.federations import print_row
 from simulations.robustness.bench import Bench
 from simulations.scorecards.federated_xgboost import federated_xgboost

@@ -10,7 +10,7 @@ from sklearn.metrics import r2_score, roc_auc_score
 
 from flwr_vfl import Job
 from flwr_vfl.data.labels.splitting import TEST, TRAIN, VALIDATION
-from flwr_vfl.jobs.job import rows_of
+from flwr_vfl.simulation.job import rows_of
 from simulations.federations import federation
 
 

@@ -12,7 +12,7 @@ import torch
 from flwr.app import Context, Message, RecordDict
 
 from flwr_vfl import Job, simulated_party_app, train
-from flwr_vfl.runtimes.ray_simulation import ray_grid
+from flwr_vfl.simulation.runtimes.ray_simulation import ray_grid
 from simulations.federations import print_row
 from simulations.speed.full_batch import add_party_handlers, exchange, full_batch
 from simulations.speed.pooled import pooled

@@ -7,8 +7,8 @@ from flwr.serverapp import Grid
 
 from flwr_vfl import Hook, HookContext, Job
 from flwr_vfl.hooks.server import Blocks
-from flwr_vfl.jobs.job import strategy_of
-from flwr_vfl.jobs.simulation import local_grid, party_node
+from flwr_vfl.simulation.job import strategy_of
+from flwr_vfl.simulation.parties import local_grid, party_node
 from simulations.speed.workload import Clock, Reading, Workload, accuracy
 
 

@@ -11,8 +11,8 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from flwr_vfl.heads.head import mlp_head
 from flwr_vfl.models.bottoms import DEFAULT_WIDTH, mlp
-from flwr_vfl.models.heads import mlp_head
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import torch
 from flwr_vfl import Party, PartyContext, PartyHook, VflError, predict, train
 from flwr_vfl.attacks import Fgsm, Noise, Scale, SignFlip, Skew, Swap, WhiteBox, Withhold
 from flwr_vfl.audit.trials import Trial, held_out
-from flwr_vfl.strategies.frozen import Embedded
-from flwr_vfl.strategies.model import ServerModel
+from flwr_vfl.prediction.embedded import Embedded
+from flwr_vfl.prediction.model import ServerModel
 from tests.federations import party_weights, tables
 
 pytestmark = pytest.mark.slow

@@ -12,7 +12,7 @@ from flwr_vfl import predict, train
 from flwr_vfl.audit.performance import tables as performance_tables
 from flwr_vfl.cli import main
 from flwr_vfl.data.labels.groups import Groups
-from flwr_vfl.models.statistics import Scored
+from flwr_vfl.evaluation.statistics import Scored
 from flwr_vfl.models.task import Task
 from tests.audit.pages import HOSTILE, Page, audit
 from tests.federations import tables
@@ -124,7 +124,7 @@ def test_forgotten_rows_leave_the_tables_and_the_report_says_so(job, tmp_path, q
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["binary-own-features", "multiclass", "regression"])
 def test_a_store_of_the_first_release_is_reported_on(case, tmp_path, quick, capsys):
-    shutil.unpack_archive(Path(__file__).parents[1] / "compatibility/stores.zip", tmp_path)
+    shutil.unpack_archive(Path(__file__).parents[1] / "compatibility/format-1.zip", tmp_path)
     store = tmp_path / case / "server"
     found = performance(store)["performance"]
     reported = json.loads((tmp_path / case / "metrics.json").read_text())["test"]

@@ -8,7 +8,7 @@ import pytest
 from flwr_vfl import train
 from flwr_vfl.audit.privacy.cases import job_case
 from flwr_vfl.audit.privacy.replay import replay
-from flwr_vfl.models.shapley import shapley_values
+from flwr_vfl.prediction.shapley import shapley_values
 from tests.audit.pages import HOSTILE, Page, audit, files
 from tests.federations import tables, write
 

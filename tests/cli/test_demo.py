@@ -25,3 +25,8 @@ def test_the_lie_ruins_the_undefended_model_and_not_rvfr(cli):
     again = cli("demo --out demo")
     assert again.status == 2
     assert "already holds" in again.err
+
+
+def test_the_version_is_the_changelogs_latest(cli):
+    changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
+    assert cli("--version").out.split() == ["flwr-vfl", re.search(r"^## (\S+)", changelog, re.M)[1]]

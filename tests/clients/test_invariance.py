@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from flwr_vfl import predict, storage, train
-from flwr_vfl.jobs.job import strategy_of
+from flwr_vfl import predict, train
+from flwr_vfl.simulation.job import strategy_of
+from flwr_vfl.store import storage
 from simulations.privacy.lemmas import digits, invariance, least_squares
 from tests.federations import grid_of, make_job, party_weights, record, tables
 

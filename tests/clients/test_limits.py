@@ -4,16 +4,16 @@ import pytest
 import torch
 
 from flwr_vfl import Party, predict, train
-from flwr_vfl.attacks.transcript import eavesdrop
+from flwr_vfl.audit.privacy.transcript import eavesdrop
 from flwr_vfl.clients.model import PartyModel, Record
 from flwr_vfl.clients.settings import PRESETS, PartySettings
 from flwr_vfl.errors import InputError, PartyError
-from flwr_vfl.jobs.job import strategy_of
-from flwr_vfl.jobs.simulation import party_node, party_store
 from flwr_vfl.privacy.decorrelation import distance_correlation
 from flwr_vfl.protocol.matching import prove_ids, query_fields, read_handles
 from flwr_vfl.protocol.messages import Match, Start, Step
 from flwr_vfl.protocol.refusals import Refusal, RefusedError
+from flwr_vfl.simulation.job import strategy_of
+from flwr_vfl.simulation.parties import party_node, party_store
 from tests.federations import grid_of, make_job, tables
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -38,7 +38,7 @@ class Asker:
 
     def start(self, batch=None):
         query = query_fields(self.ids, "plain", b"")
-        match = Match(token=self.model, purpose="train", dataset="train", **query)
+        match = Match(token=self.model, dataset="train", **query)
         reply, _ = party_node(self.job, "a").answer(match)
         return self.ask(
             Start,

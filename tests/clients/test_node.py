@@ -7,10 +7,9 @@ import torch
 
 from flwr_vfl import PartyHook
 from flwr_vfl.protocol.envelope import seal
-from flwr_vfl.protocol.matching import prove_ids
 from flwr_vfl.protocol.messages import Match, Step
 from flwr_vfl.protocol.refusals import Refusal
-from flwr_vfl.storage import pack_json
+from flwr_vfl.store.storage import pack_json
 from tests.deployment.caller import IDS, MODEL, TOKEN, Caller
 
 
@@ -27,20 +26,15 @@ def party(tmp_path, quick):
 def test_a_party_can_allow_only_prediction(party):
     party.ready_to_predict()
     party.configure(allow="predict")
-    assert party.predict().embeddings.shape == (20, 16)
+    assert party.predict().shape == (20, 16)
     assert party.match() is party.start() is party.step() is party.finish() is Refusal.NOT_ALLOWED
 
 
 def test_a_party_can_allow_only_training(party):
     party.ready_to_predict()
     party.configure(allow="train")
-    assert party.match(purpose="predict") is party.predict() is Refusal.NOT_ALLOWED
+    assert party.predict() is Refusal.NOT_ALLOWED
     assert party.finish().embeddings.shape == (20, 16)
-
-
-def test_a_match_serves_only_its_purpose(party):
-    party.match(purpose="predict")
-    assert party.start() is Refusal.NOT_ALLOWED
 
 
 def test_a_deployed_party_matches_only_privately_unless_it_says_otherwise(party):
@@ -61,19 +55,22 @@ def test_a_runs_ids_add_up_to_the_cap_and_a_retry_counts_once(party, matching):
 
 
 def test_rows_whose_ids_the_label_holder_lacks_are_not_released(party):
-    party.ready_to_predict()
+    party.match()
     unmatched = sorted(set(range(30)) - set(party.handles.tolist()))
     swapped = party.handles.clone()
     swapped[0] = unmatched[0]
-    assert party.predict(handles=swapped) is Refusal.NOT_ALLOWED
-    assert party.predict(handles=torch.arange(30, dtype=torch.int32)) is Refusal.NOT_ALLOWED
-    assert party.store.read_log("release")[-1]["phase"] != "predict"
+    assert party.start(handles=swapped) is Refusal.NOT_ALLOWED
+    assert party.start(handles=torch.arange(30, dtype=torch.int32)) is Refusal.NOT_ALLOWED
+    assert not party.store.read_log("release")
 
 
 @pytest.mark.parametrize("handles", [[0, 0], [-1], [30]])
 def test_handles_must_be_distinct_rows(party, handles):
-    party.ready_to_predict()
-    assert party.predict(handles=torch.tensor(handles, dtype=torch.int32)) is Refusal.MALFORMED
+    party.match()
+    rows = {"train_rows": 1, "validation_rows": 0}
+    assert (
+        party.start(handles=torch.tensor(handles, dtype=torch.int32), **rows) is Refusal.MALFORMED
+    )
 
 
 @pytest.mark.parametrize("counts", [(0, 0), (21, 0), (12, 9), (2**31 - 1, 0)])
@@ -82,22 +79,18 @@ def test_row_counts_must_fit_the_handles(party, counts):
     assert party.start(train_rows=counts[0], validation_rows=counts[1]) is Refusal.MALFORMED
 
 
-def test_an_unfinished_model_and_an_unknown_match_predict_nothing(party):
+def test_an_unfinished_model_predicts_nothing(party):
     party.started()
     assert party.predict() is Refusal.UNKNOWN_MODEL
-    party.finish()
-    assert party.predict() is Refusal.LOST_STATE
 
 
 def test_a_new_data_set_needs_no_restart(party):
     party.ready_to_predict()
-    expected = party.predict().embeddings[:3]
-    week = {"token": TOKEN, "purpose": "predict", "dataset": "week-12"}
-    assert party.match(IDS[:3], **week) is Refusal.UNKNOWN_DATASET
+    expected = party.predict()[:3]
+    assert party.predict(IDS[:3], dataset="week-12") is Refusal.UNKNOWN_DATASET
     party.data.with_name("new.csv").write_text("\n".join(party.data.read_text().split("\n")[:4]))
     party.configure(data={"week-12": "new.csv"})
-    assert party.match(IDS[:3], **week).rows == 3
-    torch.testing.assert_close(party.predict(proof=prove_ids(TOKEN, IDS[:3])).embeddings, expected)
+    torch.testing.assert_close(party.predict(IDS[:3], dataset="week-12"), expected)
 
 
 @pytest.mark.parametrize("name", ["../../outside", "/outside", "..", f"{MODEL}/..", f"{MODEL}\n"])
@@ -134,15 +127,15 @@ def test_an_oversized_request_is_refused_before_it_is_decoded(party, monkeypatch
 )
 def test_a_malformed_query_is_refused(party, query):
     party.configure(private_matching_only=False)
-    fields = {"token": MODEL, "purpose": "train", "dataset": "train"}
+    fields = {"token": MODEL, "dataset": "train"}
     assert party.send(Match, **fields | query) is Refusal.MALFORMED
 
 
 def test_another_protocol_version_is_refused_as_such(party):
     content = seal({}, {})
-    content["vfl"]["protocol"] = 2
+    content["vfl"]["protocol"] = 1
     assert party.send_content(Step, content) is Refusal.PROTOCOL
-    assert "speaks protocol version 2" in party.last_refusal()
+    assert "speaks protocol version 1, not 2. It must upgrade" in party.last_refusal()
 
 
 def test_the_release_limit_counts_versions_and_not_retries(party):
@@ -169,3 +162,23 @@ def test_only_its_owner_can_read_a_store(party):
     assert {"secret", "party", "rows", "version-1", "released"} <= {path.stem for path in files}
     assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o600}
     assert stat.S_IMODE(party.store.folder.stat().st_mode) == 0o700
+
+
+@pytest.mark.parametrize("name", ["../../x", "a\x1b[2J", "a\n", "x" * 65, "", 7, ["a"]])
+def test_a_party_takes_only_a_name_that_a_model_can_have(party, name):
+    party.match()
+    assert party.start(name=name) is Refusal.MALFORMED
+
+
+def test_a_step_of_another_schedule_is_refused(party):
+    party.started()
+    batch = {"batch": torch.zeros(1, dtype=torch.int32), "ends_epoch": True}
+    assert party.step(schedule="batch", **batch) is party.step(schedule="x") is Refusal.MALFORMED
+
+
+@pytest.mark.parametrize("limit", ["max_ids", "max_ids_per_day"])
+def test_no_request_releases_more_rows_of_a_finished_model_than_the_limit(party, limit):
+    party.ready_to_predict()
+    party.configure(**{limit: 1})
+    party.run += 1
+    assert party.predict(IDS[:5]) is party.match(IDS[:5], token=TOKEN) is Refusal.TOO_MANY_IDS

@@ -39,7 +39,7 @@ def test_a_new_attempt_rolls_back_and_outranks_the_old_one(party):
 
 
 def test_only_the_versions_that_may_be_needed_stay(party):
-    folder = party.store.model_folder(MODEL)
+    folder = party.store.files.model(MODEL).folder
     (folder / ".version-1.safetensors.left-by-a-kill").touch()
     for version in range(4):
         party.step(version, keep=[1])
@@ -53,7 +53,7 @@ def test_finishing_returns_to_the_chosen_version_and_can_be_repeated(party):
     final = party.finish(1)
     assert torch.equal(final.embeddings[:12], best.embeddings)
     assert torch.equal(party.finish(1, attempt=1).embeddings, final.embeddings)
-    files = {path.stem for path in party.store.model_folder(MODEL).iterdir()}
+    files = {path.stem for path in party.store.files.model(MODEL).folder.iterdir()}
     assert files == {"model", "reference", "tags", "turn"}
 
 
@@ -81,12 +81,12 @@ def test_another_model_or_job_or_party_is_refused(party):
     assert party.step(model="d" * 32) is Refusal.UNKNOWN_MODEL
     assert party.step(manifest="d" * 64) is Refusal.OTHER_MODEL
     assert party.step(party="shop") is Refusal.OTHER_MODEL
-    shutil.copytree(party.store.model_folder(MODEL), party.store.model_folder("d" * 32))
+    shutil.copytree(party.store.files.model(MODEL).folder, party.store.files.model("d" * 32).folder)
     assert party.step(model="d" * 32) is Refusal.OTHER_MODEL
 
 
 def test_a_damaged_version_is_named_in_the_partys_own_log(party):
-    (party.store.model_folder(MODEL) / "version-0.safetensors").write_bytes(b"cut")
+    (party.store.files.model(MODEL).folder / "version-0.safetensors").write_bytes(b"cut")
     assert party.step() is Refusal.BAD_DATA
     assert "version-0.safetensors is damaged" in party.last_refusal()
 

@@ -16,7 +16,7 @@ def test_each_store_draws_its_own_secret_once(tmp_path):
 def test_a_line_torn_by_a_crash_costs_no_other(tmp_path):
     store = Store(tmp_path)
     store.log("release", rows=1)
-    with store.log_path.open("a") as file:
+    with store.files.log.open("a") as file:
         file.write('{"time": "2')
     store.log("release", rows=2)
     assert [entry["rows"] for entry in store.read_log("release")] == [1, 2]

@@ -1,4 +1,4 @@
-"""The trainings that the first release made for these tests, written against its public API."""
+"""The trainings that earlier releases made for these tests, written against their public API."""
 
 import torch
 
@@ -84,17 +84,33 @@ CHECKPOINTS = {
     "unfinished": _RESUMED | {"labels": "own.csv", "hooks": [Centre], "party": _SHIFTED},
     "unfinished-batch": _RESUMED | {"defense": "none", "schedule": "batch", "batch_size": 32},
 }
-_CERTIFIED = {"binary-own-features", "multiclass", "hook"}
+_SCORECARD = {"scorecard": True, "head": "additive", "party": {}, "labels": "own.csv"}
+SINCE_FORMAT_2 = {
+    "scorecard": _SCORECARD | {"max_influence": 2.0},
+    "scorecard-multiclass": _SCORECARD | {"labels": "multiclass.csv", "party": {"hooks": [Shift]}},
+    "scorecard-regression": _SCORECARD | {"labels": "regression.csv", "parties": "ab"},
+    "levels": {"party": _SHIFTED | {"levels": 8}, "parties": "ab"},
+    "one-shot-network": {"schedule": "one-shot", "parties": "a"},
+    # Interrupted before its first round.
+    "unfinished-scorecard": _SCORECARD | {"parties": "ab"},
+}
+MODELS |= {case: keys for case, keys in SINCE_FORMAT_2.items() if "unfinished" not in case}
+CHECKPOINTS |= {case: keys for case, keys in SINCE_FORMAT_2.items() if "unfinished" in case}
+_CERTIFIED = {"binary-own-features", "multiclass", "hook", "scorecard", "scorecard-regression"}
+
+
+def of_format(cases, version):
+    return [case for case in cases if version > 1 or case not in SINCE_FORMAT_2]
 
 
 def _keys(case):
     return _COMMON | (MODELS | CHECKPOINTS)[case]
 
 
-def train_case(case, data, out):
+def train_case(case, data, out, **more):
     keys = _keys(case)
     parties = {name: data / f"{name}.csv" for name in keys["parties"]}
-    return train(**keys | {"labels": data / keys["labels"], "parties": parties}, out=out)
+    return train(**keys | {"labels": data / keys["labels"], "parties": parties}, out=out, **more)
 
 
 def predict_case(case, data, out, hooks=()):
@@ -103,7 +119,8 @@ def predict_case(case, data, out, hooks=()):
     parties = {name: data / f"{name}-new.csv" for name in keys["parties"]}
     if hooks:
         parties["a"] = Party(data=parties["a"], hooks=[*keys["party"].get("hooks", []), *hooks])
-    return predict(out, parties, rows=data / "own-new.csv", certify=case in _CERTIFIED)
+    more = {"certify": case in _CERTIFIED} | ({"explain": True} if "scorecard" in case else {})
+    return predict(out, parties, rows=data / "own-new.csv", **more)
 
 
 def embeddings_of(case, data, out):

@@ -6,7 +6,8 @@ import pytest
 
 @pytest.fixture(scope="session")
 def stores(tmp_path_factory):
-    """The folder of what `record_stores.py` recorded. Copy a case before changing it."""
-    folder = tmp_path_factory.mktemp("stores")
-    shutil.unpack_archive(Path(__file__).with_name("stores.zip"), folder)
-    return folder
+    """By format, the folder that `record_stores.py` wrote. Copy a case before changing it."""
+    folders = {version: tmp_path_factory.mktemp(f"format-{version}") for version in (1, 2)}
+    for version, folder in folders.items():
+        shutil.unpack_archive(Path(__file__).with_name(f"format-{version}.zip"), folder)
+    return folders

@@ -1,9 +1,10 @@
-"""Write ``stores.zip``: made-up data, what the first release stored for it, and its predictions.
+"""Write ``format-N.zip``: made-up data, what a release stored for it, and its predictions.
 
-The archive stands for files that users have, so it is never written by later code. To add a case:
+An archive stands for files that users have, so it is never written by later code. Format 1 is
+commit 9951c25, and format 2 is a727401. To add a case:
 
-    mkdir -p build/first && git archive 9951c25 flwr_vfl | tar -x -C build/first
-    PYTHONPATH=build/first:. python -P -m tests.compatibility.record_stores
+    mkdir -p build/old && git archive COMMIT flwr_vfl | tar -x -C build/old
+    PYTHONPATH=build/old:. python -P -m tests.compatibility.record_stores
 """
 
 import contextlib
@@ -17,7 +18,14 @@ import numpy as np
 import pandas as pd
 
 from flwr_vfl import storage
-from tests.compatibility.cases import CHECKPOINTS, MODELS, embeddings_of, predict_case, train_case
+from tests.compatibility.cases import (
+    CHECKPOINTS,
+    MODELS,
+    embeddings_of,
+    of_format,
+    predict_case,
+    train_case,
+)
 
 _ROWS, _NEW = 150, 24
 
@@ -67,15 +75,21 @@ def interrupted_after_round_1():
     logger.removeFilter(interrupt)
 
 
+def _stop(server_round, arrays):
+    raise KeyboardInterrupt
+
+
 def record(folder, scratch):
     data = folder / "data"
     write_data(data)
-    for case in MODELS | CHECKPOINTS:
+    for case in of_format(MODELS | CHECKPOINTS, storage.FORMAT_VERSION):
         out = folder / case
         if case in CHECKPOINTS:
             with interrupted_after_round_1():
-                train_case(case, data, out)
-            out = shutil.copytree(out, scratch / case)
+                train_case(
+                    case, data, out, **({"evaluate_fn": _stop} if "scorecard" in case else {})
+                )
+            out = scratch / case
         metrics = train_case(case, data, out)
         expected = {
             "exchanges": metrics["exchanges"],
@@ -89,7 +103,8 @@ def record(folder, scratch):
 
 
 if __name__ == "__main__":
-    assert storage.FORMAT_VERSION == 1, "This is not the first release."
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as scratch:
         record(Path(folder), Path(scratch))
-        shutil.make_archive(str(Path(__file__).with_name("stores")), "zip", folder)
+        shutil.make_archive(
+            str(Path(__file__).with_name(f"format-{storage.FORMAT_VERSION}")), "zip", folder
+        )

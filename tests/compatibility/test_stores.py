@@ -1,4 +1,4 @@
-"""What the first release stored still opens, and gives what that release gave."""
+"""What earlier releases stored still opens, and gives what they gave."""
 
 import json
 import shutil
@@ -8,24 +8,37 @@ import pandas as pd
 import pytest
 from safetensors.numpy import load_file
 
-from tests.compatibility.cases import CHECKPOINTS, MODELS, embeddings_of, predict_case, train_case
+from tests.compatibility.cases import (
+    CHECKPOINTS,
+    MODELS,
+    embeddings_of,
+    of_format,
+    predict_case,
+    train_case,
+)
+
+
+def both_formats(cases):
+    return [(version, case) for version in (1, 2) for case in of_format(cases, version)]
 
 
 def recorded(stores, case):
     return json.loads((stores / f"{case}.json").read_text())
 
 
-@pytest.mark.parametrize("case", MODELS)
-def test_a_model_predicts_as_it_did(stores, case):
+@pytest.mark.parametrize(("version", "case"), both_formats(MODELS))
+def test_a_model_predicts_as_it_did(stores, version, case):
+    stores = stores[version]
     expected = pd.DataFrame(recorded(stores, case)["predictions"])
     frame = predict_case(case, stores / "data", stores / case)
     pd.testing.assert_frame_equal(frame, expected, check_dtype=False, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CHECKPOINTS)
-def test_an_unfinished_training_resumes(stores, tmp_path, case):
+@pytest.mark.parametrize(("version", "case"), both_formats(CHECKPOINTS))
+def test_an_unfinished_training_resumes(stores, tmp_path, version, case):
     """The parties end where the release took them. The final head is fitted by today's code."""
+    stores = stores[version]
     expected, data = recorded(stores, case), stores / "data"
     out = shutil.copytree(stores / case, tmp_path / case)
     (begun,) = (out / "parties" / "a" / "models").iterdir()

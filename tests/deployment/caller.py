@@ -6,12 +6,13 @@ from flwr.app import Context, RecordDict
 
 from flwr_vfl import party_app
 from flwr_vfl.clients.store import Store
-from flwr_vfl.protocol.encoding import encode
+from flwr_vfl.protocol.encoding import encode, unpack_rows
 from flwr_vfl.protocol.envelope import seal
 from flwr_vfl.protocol.matching import prove_ids, query_fields, read_handles
-from flwr_vfl.protocol.messages import Finish, Match, Predict, Start, Step
+from flwr_vfl.protocol.messages import Finish, Lookup, Match, Start, Step
 from flwr_vfl.protocol.refusals import Refusal
 from flwr_vfl.protocol.wire import address, unpack
+from flwr_vfl.store.storage import pack_json
 from tests.federations import tables
 
 MODEL, MANIFEST, TOKEN = "a" * 32, "b" * 64, "c" * 32
@@ -48,7 +49,7 @@ class Caller:
         return Refusal(reply.error.code)
 
     def match(self, asked=IDS, matching="private", **fields):
-        query = {"token": MODEL, "purpose": "train", "dataset": "train"}
+        query = {"token": MODEL, "dataset": "train"}
         reply = self.send(Match, **query | query_fields(asked, matching, b"key") | fields)
         if not isinstance(reply, Refusal):
             self.handles = read_handles(reply, len(asked), matching, b"key")
@@ -56,20 +57,31 @@ class Caller:
 
     def start(self, **fields):
         rows = {"handles": self.handles, "train_rows": 12, "validation_rows": 4}
-        how = {"schedule": "epoch", "encoding": "lossless", "proof": prove_ids(MODEL, IDS)}
+        how = {
+            "name": "churn",
+            "schedule": "epoch",
+            "encoding": "lossless",
+            "proof": prove_ids(MODEL, IDS),
+        }
         return self.send(Start, **HEADER | {"attempt": 0, "number": 0} | rows | how | fields)
 
     def step(self, version=0, **fields):
-        turn = {"attempt": 0, "number": version + 1, "version": version}
+        turn = {"attempt": 0, "number": version + 1, "schedule": "epoch", "version": version}
         return self.send(Step, **HEADER | turn | {"gradient": torch.ones(12, 16)} | fields)
 
     def finish(self, version=0, **fields):
         turn = {"attempt": 0, "number": 99, "version": version}
         return self.send(Finish, **HEADER | turn | fields)
 
-    def predict(self, **fields):
-        rows = {"token": TOKEN, "handles": self.handles, "proof": prove_ids(TOKEN, IDS)}
-        return self.send(Predict, **HEADER | rows | fields)
+    def predict(self, asked=IDS, **fields):
+        """Look the ids up in the clear, and return their embeddings."""
+        self.file.write_text("private_matching_only = false\n" + (before := self.file.read_text()))
+        query = {"token": TOKEN, "dataset": "train", "ids": pack_json(asked)}
+        reply = self.send(Lookup, **HEADER | query | fields)
+        self.file.write_text(before)
+        if isinstance(reply, Refusal):
+            return reply
+        return torch.from_numpy(unpack_rows(reply.rows.numpy(), reply.width, reply.precision)[0])
 
     def started(self):
         self.match()
@@ -78,7 +90,6 @@ class Caller:
     def ready_to_predict(self):
         self.started()
         self.finish()
-        self.match(token=TOKEN, purpose="predict")
 
     def last_refusal(self):
         return self.store.read_log("refusal")[-1]["detail"]

@@ -15,8 +15,8 @@ from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
 from flwr_vfl.clients.app import add_handlers
-from flwr_vfl.jobs.simulation import party_node
-from flwr_vfl.runtimes.local import LocalGrid
+from flwr_vfl.simulation.parties import party_node
+from flwr_vfl.simulation.runtimes.local import LocalGrid
 
 LISTED_SECONDS = 60
 

@@ -11,15 +11,16 @@ from flwr.app import Context, RecordDict
 from flwr.cli.build import build_fab_from_disk
 from flwr.clientapp import ClientApp
 
-from flwr_vfl import VflError, server_app, storage
+from flwr_vfl import VflError, server_app
 from flwr_vfl.cli import main
 from flwr_vfl.clients.app import add_file_handlers
 from flwr_vfl.clients.config import load_party
 from flwr_vfl.clients.settings import PRESETS
-from flwr_vfl.jobs.instructions import instructions
+from flwr_vfl.deployment.instructions import instructions
 from flwr_vfl.protocol.envelope import MATCH
-from flwr_vfl.runtimes.local import LocalGrid
 from flwr_vfl.settings import read_toml
+from flwr_vfl.simulation.runtimes.local import LocalGrid
+from flwr_vfl.store import storage
 from simulations.deployment.cluster import shell_blocks
 from tests.federations import record, tables, write
 
@@ -143,7 +144,7 @@ def test_a_party_reads_what_it_released_and_refused(out, capsys):
 def test_the_endpoint_keeps_its_token_private_and_checks_its_keys(out, monkeypatch):
     holder, tokens = out / "label-holder/label-holder.toml", []
     monkeypatch.setattr(
-        "flwr_vfl.serving.server.run_endpoint", lambda *given: tokens.append(given[2])
+        "flwr_vfl.prediction.endpoint.server.run_endpoint", lambda *given: tokens.append(given[2])
     )
     for token in ("", "", "from the environment"):
         monkeypatch.setenv("FLWR_VFL_TOKEN", token)

@@ -19,12 +19,11 @@ def caller(tmp_path):
     return caller
 
 
-def test_one_token_links_no_two_data_sets_queries_purposes_or_versions_of_a_file(caller):
+def test_one_token_links_no_two_data_sets_queries_or_versions_of_a_file(caller):
     replies = [
         caller.match(),
         caller.match(dataset="copy"),
         caller.match(IDS[1:]),
-        caller.match(purpose="predict"),
     ]
     caller.data.write_text(caller.data.read_text() + "\n")
     replies.append(caller.match())

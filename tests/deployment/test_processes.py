@@ -8,11 +8,11 @@ import pytest
 import tomli_w
 
 import flwr_vfl
-from flwr_vfl import storage
-from flwr_vfl.jobs import submission
-from flwr_vfl.jobs.requirements import party_requirements
-from flwr_vfl.jobs.scaffold import write_deployment
+from flwr_vfl.deployment import submission
+from flwr_vfl.deployment.requirements import party_requirements
+from flwr_vfl.deployment.scaffold import write_deployment
 from flwr_vfl.settings import read_toml
+from flwr_vfl.store import storage
 from simulations.deployment.cluster import Cluster, free_port
 from simulations.deployment.launching import renew_stores
 from simulations.deployment.live_load import start_endpoint

@@ -10,7 +10,7 @@ from flwr.proto import runtime_pb2 as api
 from flwr.proto.message_pb2 import ObjectTree
 
 from flwr_vfl import VflError
-from flwr_vfl.jobs import serving
+from flwr_vfl.deployment import serving
 from flwr_vfl.protocol.envelope import HELLO
 from flwr_vfl.protocol.refusals import Refusal
 from flwr_vfl.protocol.wire import address

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from flwr_vfl.learning.bottom import BottomLearner
+from flwr_vfl.learners.bottom import BottomLearner
 from flwr_vfl.models import passes
 from flwr_vfl.randomness import seeded
 
@@ -47,7 +47,7 @@ def test_a_restored_state_repeats_the_next_step_exactly(quick):
 
 @pytest.mark.parametrize("most_rows", [1000, 300])
 def test_embeddings_move_against_the_gradient_even_from_a_sample(monkeypatch, most_rows):
-    monkeypatch.setattr("flwr_vfl.learning.bottom._MOST_LOCAL_ROWS", most_rows)
+    monkeypatch.setattr("flwr_vfl.learners.bottom._MOST_LOCAL_ROWS", most_rows)
     own, rows = learner(), torch.randn(1000, 3, generator=torch.Generator().manual_seed(0))
     before = passes.forward_frozen(own.module, rows)
     own.follow(rows, 1e-6 * rows[:, :2], 0, 1.0)

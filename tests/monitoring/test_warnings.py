@@ -7,11 +7,11 @@ from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
 from flwr_vfl import predict, train
-from flwr_vfl.jobs.endpoint_settings import EndpointSettings
-from flwr_vfl.jobs.prediction import SimulatedPredictor
-from flwr_vfl.jobs.simulation import party_store
 from flwr_vfl.monitoring.references import load_references
-from flwr_vfl.serving.api import Endpoint
+from flwr_vfl.prediction.endpoint.api import Endpoint
+from flwr_vfl.prediction.endpoint.settings import EndpointSettings
+from flwr_vfl.simulation.parties import party_store
+from flwr_vfl.simulation.prediction import SimulatedPredictor
 from tests.federations import tables
 
 KEYS = tables(2400, ("bank", "shop"))
@@ -24,7 +24,7 @@ MOVED = PARTIES | {"bank": PARTIES["bank"].assign(x1=lambda f: f["x1"] + f["x1"]
 def out(tmp_path_factory):
     out = tmp_path_factory.mktemp("drift") / "out"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("flwr_vfl.learning.bottom._MIN_LOCAL_STEPS", 3)
+        patch.setattr("flwr_vfl.learners.bottom._MIN_LOCAL_STEPS", 3)
         keys = KEYS | {"labels": KEYS["labels"][:1200], "matching": "plain"}
         train(**keys, out=out, seed=0, rounds=1, defense="none")
     return out

@@ -14,7 +14,7 @@ IDS = st.lists(st.text('01"\\,é', min_size=1, max_size=3), min_size=1, max_size
 @given(asked=IDS, held=IDS)
 def test_a_handle_stands_for_the_row_with_that_id(matching, asked, held):
     fields = query_fields(asked, matching, b"label holder")
-    request = Match(token="0" * 32, purpose="train", dataset="train", **fields)
+    request = Match(token="0" * 32, dataset="train", **fields)
     reply, rows = answer_query(request, held, b"party")
     handles = read_handles(reply, len(asked), matching, b"label holder").tolist()
     assert query_size(request) == len(asked)

@@ -1,4 +1,4 @@
-"""Pins version 1 of the wire protocol and of the stored files, as ``docs/formats.md`` gives them.
+"""Pins the wire protocol and the stored files, as ``docs/formats.md`` gives them.
 
 If one of these fails, other installations and stored models would break. Undo the change, or
 raise the version and keep reading the old one.
@@ -14,9 +14,6 @@ import safetensors.torch
 import torch
 
 import flwr_vfl
-from flwr_vfl import storage
-from flwr_vfl.jobs.job import strategy_of
-from flwr_vfl.jobs.simulation import party_store
 from flwr_vfl.protocol import messages
 from flwr_vfl.protocol.encoding import encode
 from flwr_vfl.protocol.envelope import PROTOCOL_VERSION
@@ -24,28 +21,36 @@ from flwr_vfl.protocol.matching import prove_ids, query_fields
 from flwr_vfl.protocol.refusals import Refusal
 from flwr_vfl.protocol.wire import pack
 from flwr_vfl.randomness import derive_key
+from flwr_vfl.schedules import SCHEDULES
+from flwr_vfl.simulation.job import strategy_of
+from flwr_vfl.simulation.parties import party_store
+from flwr_vfl.store import storage
 from tests.federations import grid_of, make_job, tables
 
 MODEL, MANIFEST = "a" * 32, "b" * 64
 TRAINING = "party model manifest attempt number"
 FIELDS = {
-    "query.vfl_hello": ("", "party"),
-    "query.vfl_match": ("token purpose dataset ids blinded", "rows held reblinded offered"),
+    "query.vfl_hello": ("", "party polls"),
+    "query.vfl_match": ("token dataset ids blinded", "rows held reblinded offered"),
     "train.vfl_start": (
-        f"{TRAINING} schedule encoding handles proof train_rows validation_rows batch loss scores",
+        f"{TRAINING} schedule name encoding handles proof train_rows validation_rows",
         EMBEDDINGS := "width embeddings validation weights",
     ),
     "train.vfl_step": (
-        f"{TRAINING} version gradient keep ends_epoch rate sample_weights batch",
+        f"{TRAINING} schedule version keep",
         EMBEDDINGS,
     ),
     "evaluate.vfl_finish": (f"{TRAINING} version", EMBEDDINGS),
-    "evaluate.vfl_predict": ("party model manifest token handles proof", EMBEDDINGS),
-    # Only for a party that offers it.
     "evaluate.vfl_lookup": (
         "party model manifest token dataset ids blinded table repeated",
         "weights width precision held rows table evaluated",
     ),
+}
+# What each schedule adds to a start, a step and their reply.
+SCHEDULE_FIELDS = {
+    "epoch": ("", "gradient rate", ""),
+    "batch": ("batch", "gradient batch ends_epoch", ""),
+    "one-shot": ("loss scores", "gradient sample_weights", ""),
 }
 REFUSALS = """
 FAILED MALFORMED PROTOCOL BAD_DATA UNKNOWN_DATASET DATA_CHANGED UNKNOWN_MODEL OTHER_MODEL FINISHED
@@ -58,7 +63,7 @@ LAYOUT = {
     "party/models/N/model.safetensors": (
         "party model",
         "party model manifest dataset fingerprint schedule encoding train_rows validation_rows "
-        "shape settings preprocessing final loss scores",
+        "shape settings preprocessing final loss scores name",
         "epoch rows weights",
     ),
     "party/models/N/reference.safetensors": ("drift reference", "columns", "columns"),
@@ -70,7 +75,7 @@ LAYOUT = {
     "party/secret.safetensors": ("secret", "secret", ""),
     "server/models/default/checkpoint.safetensors": (
         "checkpoint",
-        "job labels model attempt widths invalid teams facts",
+        "job digest format labels model attempt widths invalid teams facts",
         "head held teams",
     ),
     "server/models/default/embeddings.safetensors": (
@@ -81,7 +86,7 @@ LAYOUT = {
     "server/models/default/evaluation.safetensors": ("evaluation", "groups", "rows scores targets"),
     "server/models/default/manifest.json": (
         "manifest",
-        "model digest parties widths weights target settings preprocessing hooks libraries",
+        "model digest parties widths weights target settings preprocessing hooks format libraries",
         "",
     ),
     "server/models/default/model.safetensors": ("model", "model", "baseline head hooks scale"),
@@ -91,28 +96,33 @@ LAYOUT = {
 }
 # The tensors of the default defence, by hook, without the numbers of parties and layers.
 DEFENCE = {
-    "1": "layout/format layout/outputs layout/suspect layout/widths own.autoencoder.decoder "
+    "1": "layout/outputs layout/suspect layout/widths own.autoencoder.decoder "
     "own.autoencoder.encoder own.alarms.thresholds own.whitening scaler.centre scaler.radius "
     "scaler.spread",
-    "2": "widths checkable gains envelope.centre envelope.directions envelope.whitening",
-    "3": "layout/format layout/outputs layout/suspect layout/widths own.enforced own.heads "
+    "2": "widths checkable gains envelope.centre envelope.directions envelope.extremes envelope.whitening",
+    "3": "layout/outputs layout/suspect layout/widths own.enforced own.heads "
     "own.slack scaler.centre scaler.radius scaler.spread",
 }
 
 
 def test_the_messages_and_their_fields():
-    assert PROTOCOL_VERSION == 1
+    assert PROTOCOL_VERSION == 2
     assert {
         kind.message_type: (" ".join(kind.model_fields), " ".join(kind.reply.model_fields))
         for kind in messages.REQUESTS
     } == FIELDS
+    for name, schedule in SCHEDULES.items():
+        kinds = schedule.start, schedule.step, schedule.reply
+        bases = messages.Start, messages.Step, messages.Embeddings
+        for kind, base, own in zip(kinds, bases, SCHEDULE_FIELDS[name], strict=True):
+            assert list(kind.model_fields) == [*base.model_fields, *own.split()]
     assert {r.value: r.name for r in Refusal} == dict(enumerate(REFUSALS.split(), 100))
 
 
 def test_the_bytes_of_a_message():
     content = pack(messages.Embeddings(width=2, embeddings=torch.tensor([[1.0, -2.0]])))
     assert set(content) == {"vfl", "vfl.arrays"}
-    assert dict(content["vfl"]) == {"protocol": 1, "header": '{"width": 2}', "checksum": 1945244866}
+    assert dict(content["vfl"]) == {"protocol": 2, "header": '{"width": 2}', "checksum": 1945244866}
 
 
 @pytest.mark.parametrize(
@@ -151,7 +161,7 @@ def test_the_files_of_a_default_training(tmp_path, quick):
                 fields, tensors = json.loads(path.read_text()), []
             else:
                 continue
-            assert fields.pop("format_version") == storage.FORMAT_VERSION == 2
+            assert fields.pop("format_version") == storage.FORMAT_VERSION == 3
             groups = " ".join(sorted({key.partition("/")[0] for key in tensors}))
             kind, _ = fields.pop("kind"), fields.pop("checksum")
             if not name.endswith("version-N.safetensors") or fields["epoch"]:

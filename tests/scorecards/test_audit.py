@@ -2,14 +2,14 @@ import pytest
 
 from flwr_vfl.audit.scorecard import audit_scorecard
 from flwr_vfl.audit.trials import ATTACKS, Trial, held_out
-from flwr_vfl.strategies.frozen import Embedded
-from flwr_vfl.strategies.model import ServerModel, model_folder
+from flwr_vfl.prediction.embedded import Embedded
+from flwr_vfl.prediction.model import ServerModel
 
 pytestmark = pytest.mark.slow
 
 
 def test_no_attack_of_the_audit_beats_the_exact_worst_case(scorecard):
-    folder = model_folder(scorecard[0] / "server", "default")
+    folder = scorecard[0] / "server/models/default"
     model, data = ServerModel.load(folder), Embedded.load_sample(folder, "cpu")
     section = audit_scorecard(model, data)
     bounds = section.findings["trades"][0]["bounds"]

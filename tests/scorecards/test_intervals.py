@@ -8,8 +8,8 @@ from flwr_vfl import Hook, Party, PartyHook, VflError, predict, train
 from flwr_vfl.attacks.adaptive import AdaptiveAttack
 from flwr_vfl.data.labels.splitting import TEST
 from flwr_vfl.hooks.server import masked
-from flwr_vfl.strategies.frozen import Embedded
-from flwr_vfl.strategies.model import ServerModel
+from flwr_vfl.prediction.embedded import Embedded
+from flwr_vfl.prediction.model import ServerModel
 from tests.scorecards.conftest import job
 
 

@@ -5,7 +5,7 @@ import torch
 from sklearn.metrics import average_precision_score
 
 from flwr_vfl import Estimator, Hook, Party, VflError, predict, train
-from flwr_vfl.jobs.training import run_job
+from flwr_vfl.simulation.training import run_job
 from tests.federations import grid_of, make_job, tables
 from tests.scorecards.conftest import job
 
@@ -214,9 +214,3 @@ def test_weights_reach_the_parties_trees(tmp_path):
 def test_settings_that_cannot_work_are_refused(tmp_path, settings, message):
     with pytest.raises(VflError, match=message):
         train(**tables(60, "a"), out=tmp_path, **{"scorecard": True} | settings)
-
-
-def test_a_party_of_the_first_release_is_asked_to_upgrade(tmp_path, monkeypatch):
-    monkeypatch.setattr("flwr_vfl.transport.discovery.features_of", lambda content: set())
-    with pytest.raises(VflError, match=r"'a' runs .* upgrade"):
-        train(**tables(60, "a"), out=tmp_path, scorecard=True)

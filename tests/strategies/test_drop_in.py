@@ -11,7 +11,7 @@ from torch import nn
 import flwr_vfl
 from flwr_vfl import Head, Hook, VerticalStrategy, VflError, predict, predict_on_grid, train
 from flwr_vfl.defenses import AutoencoderRecovery, Consensus, Purification, Quarantine
-from flwr_vfl.jobs.job import strategy_of
+from flwr_vfl.simulation.job import strategy_of
 from tests.federations import grid_of, make_job, tables
 
 pytestmark = pytest.mark.usefixtures("quick")

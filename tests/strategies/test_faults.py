@@ -10,9 +10,10 @@ import pytest
 import torch
 from torch import nn
 
-from flwr_vfl import VflError, predict_on_grid, storage
+from flwr_vfl import VflError, predict_on_grid
 from flwr_vfl.errors import PartyError
-from flwr_vfl.jobs.job import strategy_of
+from flwr_vfl.simulation.job import strategy_of
+from flwr_vfl.store import storage
 from tests.deployment.network import Killed, Network, damaged
 from tests.federations import make_job, tables
 

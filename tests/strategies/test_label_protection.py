@@ -4,8 +4,8 @@ import torch
 
 from flwr_vfl import train
 from flwr_vfl.data.labels.reading import read_labels
-from flwr_vfl.jobs.job import secret_of, strategy_of
 from flwr_vfl.protocol.envelope import verify
+from flwr_vfl.simulation.job import secret_of, strategy_of
 from flwr_vfl.strategies.rows import JobRows
 from tests.federations import grid_of, make_job, record, tables
 

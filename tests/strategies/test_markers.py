@@ -8,7 +8,7 @@ from flwr.common.serde import message_to_proto
 
 from flwr_vfl import predict_on_grid
 from flwr_vfl.errors import PartyError
-from flwr_vfl.jobs.job import strategy_of
+from flwr_vfl.simulation.job import strategy_of
 from tests.federations import grid_of, make_job, record, tables, write
 
 NUMBER = 31415.926

@@ -5,12 +5,13 @@ from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import Result, Strategy
 
-from flwr_vfl import PartyHook, VerticalStrategy, VflError, party_app, predict_on_grid, storage
-from flwr_vfl.jobs.job import secret_of, strategy_of
-from flwr_vfl.jobs.simulation import local_grid, party_node
-from flwr_vfl.models.heads import mlp_head
+from flwr_vfl import PartyHook, VerticalStrategy, VflError, party_app, predict_on_grid
+from flwr_vfl.heads.head import mlp_head
 from flwr_vfl.protocol.wire import address
-from flwr_vfl.runtimes.local import LocalGrid
+from flwr_vfl.simulation.job import secret_of, strategy_of
+from flwr_vfl.simulation.parties import local_grid, party_node
+from flwr_vfl.simulation.runtimes.local import LocalGrid
+from flwr_vfl.store import storage
 from tests.federations import grid_of, make_job, party_weights, record, tables, write
 
 pytestmark = pytest.mark.usefixtures("quick")

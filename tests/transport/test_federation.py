@@ -9,9 +9,9 @@ from flwr.app import Error, Message
 from flwr_vfl import Predictor, VflError, predict_on_grid
 from flwr_vfl.clients.polling import PollingApp
 from flwr_vfl.errors import PartyError
-from flwr_vfl.jobs.job import strategy_of
 from flwr_vfl.protocol import envelope
 from flwr_vfl.protocol.refusals import Refusal
+from flwr_vfl.simulation.job import strategy_of
 from tests.deployment.network import Killed, Network
 from tests.federations import make_job, tables, write
 
@@ -239,13 +239,6 @@ def test_a_serve_that_is_only_slow_is_waited_for_and_asked_once(network, caplog)
     kinds = [m.metadata.message_type for m in network.sent if network.party_of(m) == "b"]
     assert (kinds.count(envelope.STEP), kinds.count(envelope.POLL) > 20) == (1, True)
     assert "Looking for it again" not in caplog.text
-
-
-def test_a_label_holder_that_cannot_poll_is_never_told_to(network, monkeypatch):
-    serving(network, "b")
-    monkeypatch.setattr("flwr_vfl.transport.discovery.features_of", lambda content: set())
-    train(network)
-    assert envelope.POLL not in {message.metadata.message_type for message in network.sent}
 
 
 @pytest.mark.parametrize("same_id", [False, True])

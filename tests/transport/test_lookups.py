@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from flwr.clientapp import ClientApp
 
-from flwr_vfl import PartyHook, Predictor, VflError, predict, predict_on_grid, storage, train
+from flwr_vfl import PartyHook, Predictor, VflError, predict, predict_on_grid, train
 from flwr_vfl.clients.app import add_handlers
 from flwr_vfl.clients.node import PartyNode
 from flwr_vfl.clients.polling import PollingApp
@@ -20,8 +20,9 @@ from flwr_vfl.protocol import envelope
 from flwr_vfl.protocol.messages import Lookup, LookupReply
 from flwr_vfl.protocol.sealing import Query, SealedTable, input_of
 from flwr_vfl.protocol.wire import pack, unpack
-from flwr_vfl.runtimes.local import LocalGrid
-from flwr_vfl.runtimes.threaded import ThreadedGrid
+from flwr_vfl.simulation.runtimes.local import LocalGrid
+from flwr_vfl.simulation.runtimes.threaded import ThreadedGrid
+from flwr_vfl.store import storage
 from tests.federations import tables, write
 
 KEYS = tables(120, ("a", "b"))
@@ -78,7 +79,7 @@ def trained(tmp_path_factory):
     keys = write(KEYS, folder)
     keys["parties"]["a"] = {"data": keys["parties"]["a"], **NOISY}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("flwr_vfl.learning.bottom._MIN_LOCAL_STEPS", 3)
+        patch.setattr("flwr_vfl.learners.bottom._MIN_LOCAL_STEPS", 3)
         train(**keys, out=folder / "out", seed=0, rounds=1)
     return folder
 
@@ -213,29 +214,13 @@ def test_the_daily_cap_spans_runs_and_ways_of_asking_and_starts_anew_each_day(si
     assert sides.predictor().predict(ROWS[:5])["missing"].eq("").all()
 
 
-def test_past_the_size_limit_live_scoring_is_refused_and_a_batch_warns(sides, caplog):
+def test_past_the_size_limit_a_party_refuses_and_learns_no_id(sides):
     sides.settings["b"] = {"max_table_mb": 0.001}
     with pytest.raises(VflError, match=r"party 'b' refused.*max_table_mb"):
         sides.predictor().predict(IDS[:1])
-    same(predict_on_grid(sides.grid, store=sides.store, rows=ROWS), sides.expected())
-    assert "'b' learns which of its rows are scored" in caplog.text
-    with pytest.raises(VflError, match="drop 'hidden_ids_only'"):
-        predict_on_grid(sides.grid, store=sides.store, rows=ROWS, hidden_ids_only=True)
-
-
-@pytest.mark.parametrize("matching", ["private", "plain"])
-def test_a_party_that_offers_no_lookups_is_matched_as_before(sides, monkeypatch, matching):
-    def features_of(content):
-        return set() if '"b"' in content["vfl"]["header"] else envelope.features_of(content)
-
-    expected = sides.expected()
-    monkeypatch.setattr("flwr_vfl.transport.discovery.features_of", features_of)
-    same(sides.predictor(matching=matching).predict(ROWS), expected)
-    kinds = [message.metadata.message_type for message in sides.sent_to("b")]
-    assert kinds == [envelope.HELLO, envelope.MATCH, envelope.PREDICT]
-    with pytest.raises(VflError, match="party 'b' runs a flwr_vfl that cannot hide ids"):
-        sides.predictor(hidden_ids_only=True).predict(ROWS)
-    assert [message.metadata.message_type for message in sides.sent_to("b")] == [envelope.HELLO]
+    with pytest.raises(VflError, match=r"party 'b' refused.*max_table_mb"):
+        predict_on_grid(sides.grid, store=sides.store, rows=ROWS)
+    assert envelope.MATCH not in {m.metadata.message_type for m in sides.sent_to("b")}
 
 
 @pytest.mark.slow

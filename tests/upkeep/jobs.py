@@ -2,7 +2,7 @@
 
 import pytest
 
-from flwr_vfl.jobs.training import run_job
+from flwr_vfl.simulation.training import run_job
 from tests.federations import grid_of, make_job, tables
 
 KEYS = tables(120, ("a", "b"))

@@ -10,13 +10,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from flwr_vfl import Predictor, predict, storage, train
+from flwr_vfl import Predictor, predict, train
 from flwr_vfl.clients.model import Record
 from flwr_vfl.clients.store import Store
-from flwr_vfl.data.row_tags import tags_of
 from flwr_vfl.data.writing import csv_bytes
 from flwr_vfl.errors import InputError
-from flwr_vfl.strategies.frozen import Embedded
+from flwr_vfl.prediction.embedded import Embedded
+from flwr_vfl.store import storage
+from flwr_vfl.store.row_tags import tags_of
 from flwr_vfl.upkeep.forgetting import forget
 from flwr_vfl.upkeep.id_files import read_ids
 from flwr_vfl.upkeep.stores import Stores

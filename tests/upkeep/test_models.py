@@ -4,10 +4,8 @@ import os
 import shutil
 
 import pytest
-from flwr.app import ConfigRecord, RecordDict
 
 from flwr_vfl import predict, train
-from flwr_vfl.protocol.model_names import attach_name, name_in
 from tests.upkeep.jobs import KEYS, SETTINGS, files, interrupted, train_with
 
 EMPTY = {"secret.safetensors", "party.log"}
@@ -22,14 +20,6 @@ def test_every_side_lists_the_label_holders_name(cli, out, tmp_path):
     (tmp_path / "party.toml").write_text('store = "alone"')
     assert "churn 2031" in cli("models party.toml").out
     assert files(out) == before
-
-
-@pytest.mark.parametrize("name", ["../../x", "a\x1b[2J", "a\n", "x" * 65, "", 7, ["a"]])
-def test_a_party_takes_only_a_name_that_a_model_can_have(name):
-    attach_name(content := RecordDict(), "churn")
-    assert name_in(content) == "churn"
-    content["vfl.model"] = ConfigRecord({"name": name})
-    assert name_in(content) is None
 
 
 @pytest.mark.slow

@@ -10,8 +10,8 @@ from flwr_vfl.audit.section import Section, picture, render
 from flwr_vfl.data.labels.groups import FEWEST_ROWS, Groups
 from flwr_vfl.data.names import Names, listing, quote
 from flwr_vfl.errors import InputError
-from flwr_vfl.models.statistics import STATISTIC_NAMES
-from flwr_vfl.strategies.evaluation import MOST_GROUP_COLUMNS
+from flwr_vfl.evaluation.held_out import MOST_GROUP_COLUMNS
+from flwr_vfl.evaluation.statistics import STATISTIC_NAMES
 
 
 def audit_performance(results: Results, group_columns: Sequence[str]) -> Section:

@@ -10,7 +10,7 @@ from sklearn.metrics import precision_recall_curve, roc_curve
 
 from flwr_vfl.audit.performance.tables import Line
 from flwr_vfl.audit.section import plain
-from flwr_vfl.models.statistics import Scored
+from flwr_vfl.evaluation.statistics import Scored
 
 _BLUE, _MOST_CURVES = "#2b6cb0", 10
 _REFERENCE: dict[str, Any] = {"color": "#555", "linestyle": ":", "linewidth": 1}

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from flwr_vfl.data.labels.groups import FEWEST_ROWS, Groups
-from flwr_vfl.models.bootstrap import Bootstrap, interval
-from flwr_vfl.models.statistics import Floats, Scored
+from flwr_vfl.evaluation.bootstrap import Bootstrap, interval
+from flwr_vfl.evaluation.statistics import Floats, Scored
 
 Line = dict[str, Any]
 

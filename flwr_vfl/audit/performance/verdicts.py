@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from flwr_vfl.audit.section import Verdict
-from flwr_vfl.models.statistics import CALIBRATION_BINS, Scored
+from flwr_vfl.evaluation.statistics import CALIBRATION_BINS, Scored
 from flwr_vfl.models.task import METRIC_NAMES
 
 # Smaller faults are not worth a reader's time, however many rows prove them.

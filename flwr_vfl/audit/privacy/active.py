@@ -16,7 +16,6 @@ from flwr_vfl.audit.privacy.subjects import Subject
 from flwr_vfl.devices import DeviceName
 from flwr_vfl.errors import InputError
 from flwr_vfl.hooks.server import Hook
-from flwr_vfl.protocol.messages import Schedule
 
 # One round of the epoch schedule costs about as much as this many steps of the batch schedule.
 _STEPS_PER_ROUND = 40
@@ -37,7 +36,7 @@ def hijack(
     if conditioned:
         subject, private, public = _with_shared_classes(subject, private, public)
     per_epoch = math.ceil(len(private) / BATCH)
-    schedule: Schedule = "batch"
+    schedule: str = "batch"
     rounds = math.ceil(steps / per_epoch)
     cap, sent = subject.settings.max_versions, rounds * per_epoch
     if not subject.accepts_batches or (cap is not None and cap < sent + 2):

@@ -9,7 +9,6 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from flwr_vfl import storage
 from flwr_vfl.audit.privacy.passive import shuffled
 from flwr_vfl.audit.privacy.replay import class_names
 from flwr_vfl.audit.privacy.subjects import Subject, as_frame
@@ -22,8 +21,10 @@ from flwr_vfl.devices import DeviceName
 from flwr_vfl.errors import InputError
 from flwr_vfl.hooks.party import PartyHook
 from flwr_vfl.hooks.server import Hook
-from flwr_vfl.strategies.hook_lists import build_hooks
-from flwr_vfl.strategies.settings import DEFAULT_ROUNDS, StrategySettings
+from flwr_vfl.model_settings import DEFAULT_ROUNDS, StrategySettings
+from flwr_vfl.prediction.hook_lists import build_hooks
+from flwr_vfl.store import storage
+from flwr_vfl.store.layout import JobFolder
 
 _ROWS = 8000
 _FEWEST_ROWS = 60
@@ -58,9 +59,9 @@ class Case:
 
 def job_case(folder: Path, device: DeviceName, *, every_row: bool = False) -> Case:
     """Return the case of a local job, without the parties whose data or module is gone."""
-    job = storage.load_json(folder / "job.json", "job")
+    job = storage.load_json(JobFolder(folder).job, "job")
     given = {key: value for key, value in job.items() if key in StrategySettings.model_fields}
-    settings = StrategySettings.parse(given, str(folder / "job.json"))
+    settings = StrategySettings.parse(given, str(JobFolder(folder).job))
     try:
         labels = read_labels(_source(job["labels"]), settings)
         rows = shuffled(len(labels))[: None if every_row else _ROWS].sort().values.numpy()
@@ -77,7 +78,7 @@ def job_case(folder: Path, device: DeviceName, *, every_row: bool = False) -> Ca
             found = pd.Index(table.ids).get_indexer(pd.Index(labels.ids[rows]))
             held = torch.from_numpy(found >= 0)
             subject = Subject(name, party, table.take(found[found >= 0]), classes[held])
-            _add(case, subject, newest_model(folder / "parties" / name))
+            _add(case, subject, newest_model(JobFolder(folder).party(name).folder))
         except InputError as error:
             case.skipped.append(f"'{name}' was not audited. {error}")
     return case
@@ -150,5 +151,5 @@ def _training_keys(settings: StrategySettings) -> dict[str, Any]:
         return any(getattr(type(hook), point) is not getattr(Hook, point) for point in points)
 
     hooks = [hook for hook in build_hooks(settings) if acts(hook)]
-    names = (*_TRAINING, "head") if settings.is_additive else _TRAINING
+    names = (*_TRAINING, "head") if settings.head_kind.has_points else _TRAINING
     return {key: getattr(settings, key) for key in names} | {"hooks": hooks}

@@ -10,15 +10,15 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from flwr_vfl.attacks.transcript import Transcript, eavesdrop
 from flwr_vfl.audit.privacy.scores import Scorer
 from flwr_vfl.audit.privacy.subjects import Subject
+from flwr_vfl.audit.privacy.transcript import Transcript, eavesdrop
 from flwr_vfl.audit.section import unlogged
 from flwr_vfl.clients.model import Record
 from flwr_vfl.data.features.preprocessing import Preprocessor
-from flwr_vfl.jobs.job import Job, rows_of, strategy_of
-from flwr_vfl.jobs.simulation import local_grid, own_logs, party_node
 from flwr_vfl.protocol.messages import MAX_WIDTH
+from flwr_vfl.simulation.job import Job, rows_of, strategy_of
+from flwr_vfl.simulation.parties import local_grid, own_logs, party_node
 
 # The head takes no part in what a party releases, unless a defence is asked for.
 _COPY = {"defense": "none", "seed": 0, "max_width": MAX_WIDTH}
@@ -70,7 +70,7 @@ def replay(subjects: Sequence[Subject], keys: Mapping[str, Any]) -> Replay:
         captures = {}
         for subject in subjects:
             store = nodes[subject.name].store
-            record, tensors = Record.load(next((store.folder / "models").iterdir()))
+            record, tensors = Record.load(store.files.model_folders()[0])
             ids = pd.Index(subject.table.ids[tensors["rows"].numpy()])
             captures[subject.name] = Capture(
                 subject,

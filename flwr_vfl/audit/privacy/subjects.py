@@ -17,7 +17,7 @@ from flwr_vfl.data.features.preprocessing import Preprocessor
 from flwr_vfl.data.options import ReadOptions
 from flwr_vfl.data.table import Table
 from flwr_vfl.data.values.conventions import Conventions
-from flwr_vfl.learning.building import ESTIMATOR_WIDTH
+from flwr_vfl.learners.building import ESTIMATOR_WIDTH
 
 _PRESET_LIMITS = ("width", "clip", "noise", "decorrelation", "max_versions")
 LIMITS = (*_PRESET_LIMITS, "levels")

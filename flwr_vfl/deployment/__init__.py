@@ -1,0 +1,1 @@
+"""Setting up, submitting to and answering in a Flower deployment."""

@@ -1,0 +1,25 @@
+"""The libraries that a party needs: no Ray, no CUDA, and nothing that only a label holder uses."""
+
+import re
+from importlib.metadata import requires
+
+from flwr_vfl.clients.settings import PartySettings
+from flwr_vfl.flower import party_requirement
+
+_ALWAYS = (
+    *("torch", "numpy", "pyarrow", "openpyxl", "charset-normalizer", "safetensors", "filelock"),
+    *("pynacl", "voprf", "pydantic", "httpx", "typer", "rich", "lazy-loader"),
+)
+_HEADER = "# All that this party needs beside flwr_vfl itself. Add what its own modules import.\n"
+
+
+def party_requirements(party: PartySettings) -> str:
+    """Return a requirements file, with a Flower that serves and flwr_vfl's own bounds."""
+    names = [
+        *_ALWAYS,
+        *["torchvision"] * (party.bottom.use == "resnet"),
+        *["lightgbm"] * party.has_trees,
+    ]
+    bounded = {re.split(r"[^\w-]", line)[0]: line for line in requires("flwr-vfl") or ()}
+    lines = [party_requirement(), *(bounded.get(name, name) for name in names)]
+    return _HEADER + "".join(f"{line}\n" for line in lines)

@@ -1,0 +1,81 @@
+"""The ServerApp of a deployment: it trains, scores a data set, or answers live."""
+
+import os
+import secrets
+from pathlib import Path
+from typing import Literal
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from flwr_vfl.deployment import label_holder
+from flwr_vfl.deployment.label_holder import DEFAULT_FILE, FILE_VARIABLE, LabelHolderFile
+from flwr_vfl.errors import InputError
+from flwr_vfl.flower import require_web_framework
+from flwr_vfl.log import logger
+from flwr_vfl.prediction.endpoint.settings import TOKEN_VARIABLE, EndpointSettings
+from flwr_vfl.prediction.predictor import GridPredictor
+from flwr_vfl.protocol.messages import Name
+from flwr_vfl.settings import Settings, beside, read_toml
+from flwr_vfl.store import storage
+
+TOKEN_FILE = "endpoint-token"
+
+
+class RunConfig(Settings):
+    """What run config may choose. It reaches every node, so it holds names and nothing else."""
+
+    action: Literal["train", "predict", "endpoint"] = "train"
+    model: Name | None = None
+    dataset: Name | None = None
+
+
+def server_app() -> ServerApp:
+    """Return a ServerApp that trains or predicts as the label holder's own file says.
+
+    The file is ``label-holder.toml`` in the SuperLink's working directory, or else the one that
+    the environment variable ``FLWR_VFL_LABEL_HOLDER`` names. It is read anew by every run. The
+    run config's ``action`` is ``"train"``, ``"predict"`` or ``"endpoint"``, and its ``model`` and
+    ``dataset`` replace the file's unless they are empty.
+    """
+    app = ServerApp()
+    actions = {"train": label_holder.train, "predict": label_holder.predict, "endpoint": _endpoint}
+
+    @app.main()
+    def main(grid: Grid, context: Context) -> None:
+        path = Path(os.environ.get(FILE_VARIABLE, DEFAULT_FILE)).expanduser().absolute()
+        if not path.is_file():
+            raise InputError(
+                f"{path} does not exist. Start the SuperLink in the folder that has "
+                f"{DEFAULT_FILE}, or with its path in {FILE_VARIABLE}."
+            )
+        chosen = {k: v for k, v in context.run_config.items() if k in RunConfig.model_fields and v}
+        config = RunConfig.parse(chosen, "the run config")
+        names = config.model_dump(exclude={"action"}, exclude_none=True)
+        actions[config.action](
+            grid, LabelHolderFile.parse(read_toml(path) | names, str(path)), path
+        )
+
+    return app
+
+
+def _endpoint(grid: Grid, holder: LabelHolderFile, path: Path) -> None:
+    require_web_framework()
+    from flwr_vfl.prediction.endpoint.server import run_endpoint
+
+    settings = holder.endpoint or EndpointSettings()
+    keys = label_holder.prediction_keys(holder, path) | settings.for_predictor
+    store = beside(path, holder.store)
+    run_endpoint(lambda: GridPredictor.load(grid, store, keys), settings, _token(path))
+
+
+def _token(path: Path) -> str:
+    """Return the token in the environment, or else the one in a file, which is made if need be."""
+    if token := os.environ.get(TOKEN_VARIABLE, "").strip():
+        return token
+    if not (file := beside(path, TOKEN_FILE)).exists():
+        storage.write_bytes(file, f"{secrets.token_urlsafe(32)}\n".encode())
+    if not file.is_file() or not (token := file.read_text(errors="replace").strip()):
+        raise InputError(f"{file} holds no token. Delete it to get a new one.")
+    logger.info("The bearer token is in %s", file)
+    return token

@@ -1,0 +1,174 @@
+"""Answer a SuperNode's messages with the installed flwr_vfl, never with a submitted bundle.
+
+A SuperNode started with ``--isolation process`` runs no app itself: it offers each message as a
+task on its Runtime API. This takes the place of ``flower-superexec`` there. It takes ClientApp
+tasks only, and leaves the bundle unopened. It also stays alive, so imports are paid for once.
+
+Flower has no public client for that API, so this is the one module tied to its internals.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import NoReturn
+
+import httpx
+from flwr.app import Context, Error, Message
+from flwr.clientapp import ClientApp
+from flwr.common.constant import ErrorCode, SubStatus
+from flwr.common.serde import context_from_proto, message_from_proto
+from flwr.proto import runtime_pb2 as api
+from flwr.proto.message_pb2 import ObjectTree
+from flwr.proto.node_pb2 import Node
+from flwr.supercore.auth import load_superexec_auth_secret
+from flwr.supercore.constant import TaskType
+from flwr.supercore.heartbeat import HeartbeatSender
+from flwr.supercore.inflatable.inflatable_protobuf_utils import (
+    make_confirm_message_received_fn_protobuf,
+    make_pull_object_fn_protobuf,
+)
+from flwr.supercore.inflatable.inflatable_utils import pull_and_inflate_object_from_tree
+from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
+from flwr.supercore.protobuf.client import ProtobufClientInterceptor
+from flwr.supercore.runtime import RuntimeHttpClient
+from flwr.supercore.task_identity import TaskIdentity
+from flwr.supernode.runtime.run_clientapp import push_message, push_task_output
+
+from flwr_vfl.clients.app import add_file_handlers
+from flwr_vfl.clients.config import load_party
+from flwr_vfl.clients.polling import PollingApp
+from flwr_vfl.errors import InputError
+from flwr_vfl.log import logger
+from flwr_vfl.protocol.refusals import Refusal
+from flwr_vfl.simulation.runtimes.quiet import environment
+
+App = Callable[[Message, Context], Message]
+
+_HOST = "127.0.0.1"
+# Asking for a task 20 times a second takes a tenth of a core, so an idle party asks less often.
+_BUSY_PAUSE_SECONDS, _IDLE_PAUSE_SECONDS, _IDLE_AFTER_SECONDS = 0.05, 0.25, 5
+_MESSAGE_SECONDS = 10
+_OTHER_APP = "This node answers only flwr_vfl's requests."
+
+
+def serve_party(path: Path, port: int, secret_file: Path | None = None) -> NoReturn:
+    """Be the party in the file at `path` for the SuperNode on this machine's `port`, for ever.
+
+    The SuperNode may start later, or restart. `secret_file` is its SuperExec secret, if any.
+    """
+    node, app = load_party(path), PollingApp(add_file_handlers(ClientApp(), lambda _: path))
+    if node.party.has_trees:
+        # Now, so that no run waits for it. If it is missing, the party's log will say so.
+        with contextlib.suppress(ImportError):
+            import_module("flwr_vfl.learners.trees")
+    request = api.AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])
+    tasks, status = _connect(port, *_authentication(secret_file)), ""
+    ready, idle_at = f"Answering as the party '{node.name}'", 0.0
+    while True:
+        try:
+            token, latest = tasks.AcquireTask(request).token, ready
+        except (httpx.HTTPError, ValueError) as error:
+            token, latest = "", _explain(error, port)
+        if latest != status:
+            logger.info("%s", status := latest)
+        if not token:
+            time.sleep(_BUSY_PAUSE_SECONDS if time.monotonic() < idle_at else _IDLE_PAUSE_SECONDS)
+            continue
+        try:
+            with contextlib.closing(_connect(port, RuntimeTokenHttpInterceptor(token))) as task:
+                answer_task(task, app)
+        except Exception as error:
+            # The task expires, and the SuperNode then tells the label holder.
+            logger.warning("A message was lost, which the label holder will repeat: %s", error)
+        idle_at = time.monotonic() + _IDLE_AFTER_SECONDS
+
+
+def answer_task(task: RuntimeHttpClient, app: App) -> None:
+    """Answer the message of one task. A SuperNode takes no other until this one has a reply."""
+
+    def beat() -> bool:
+        # Flower's own heartbeat ends the process when its task has expired.
+        with contextlib.suppress(httpx.HTTPError):
+            task.SendTaskHeartbeat(api.SendTaskHeartbeatRequest())
+        return True
+
+    # A task that expires is reported only if its message was taken, so that comes first. The
+    # SuperNode offers the task a moment before it has the message.
+    deadline = time.monotonic() + _MESSAGE_SECONDS
+    while not (taken := task.PullMessages(api.PullAppMessagesRequest())).messages_list:
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.01)
+    started = task.PullTaskInput(api.PullTaskInputRequest())
+    if not taken.messages_list:
+        raise LookupError("its task had no message")
+    context = context_from_proto(started.context)
+    TaskIdentity.task_id, TaskIdentity.run_id = started.task_id, context.run_id
+    TaskIdentity.node_id = context.node_id
+    header, heartbeat = message_from_proto(taken.messages_list[0]), HeartbeatSender(beat)
+    heartbeat.start()
+    try:
+        try:
+            reply = app(_download(task, taken.message_object_trees[0], context), context)
+        except ValueError:
+            # The party's handlers raise nothing, so this is a type that none of them takes.
+            reply = Message(Error(ErrorCode.INVALID_FAB, _OTHER_APP), reply_to=header)
+        except (Exception, SystemExit) as error:
+            logger.warning("A message could not be answered: %r", error)
+            reply = Refusal.FAILED.reply_to(header)
+        outcome = reply.error.reason if reply.has_error() else "answered"
+        logger.info("Run %d, %s: %s", context.run_id, header.metadata.message_type, outcome)
+        push_message(task, reply, context)
+        push_task_output(task, context, SubStatus.COMPLETED, "")
+    finally:
+        heartbeat.stop()
+
+
+def _download(task: RuntimeHttpClient, tree: ObjectTree, context: Context) -> Message:
+    node, run = Node(node_id=context.node_id), context.run_id
+    message = pull_and_inflate_object_from_tree(
+        tree,
+        make_pull_object_fn_protobuf(task.PullObject, node, run),
+        make_confirm_message_received_fn_protobuf(task.ConfirmMessageReceived, node, run),
+        return_type=Message,
+    )
+    vars(message.metadata)["_message_id"] = tree.object_id
+    return message
+
+
+def _explain(error: Exception, port: int) -> str:
+    """Return what to log while no task can be had, or raise what waiting would not mend."""
+    address = f"{_HOST}:{port}"
+    if isinstance(error, httpx.ConnectError):
+        return f"Waiting for a SuperNode with --isolation process at {address}"
+    status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else 0
+    if status in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
+        raise InputError(
+            f"The SuperNode at {address} refuses this process (HTTP {status}). Give both the same "
+            "--superexec-auth-secret-file."
+        )
+    if httpx.codes.is_client_error(status):
+        raise InputError(
+            f"What answers at {address} is no SuperNode (HTTP {status}). Check --port."
+        )
+    cause = f"HTTP {status}" if status else f"{type(error).__name__}: {error}"
+    return f"The request to {address} failed ({cause}). Trying again."
+
+
+def _authentication(secret_file: Path | None) -> list[ProtobufClientInterceptor]:
+    try:
+        secret = load_superexec_auth_secret(str(secret_file) if secret_file else None)
+    except ValueError as error:
+        raise InputError(f"{error}. Check --superexec-auth-secret-file.") from None
+    if secret is None:
+        return []
+    methods = ["/flwr.proto.Runtime/AcquireTask"]
+    return [SuperExecAuthHttpInterceptor(master_secret=secret, protected_methods=methods)]
+
+
+def _connect(port: int, *interceptors: ProtobufClientInterceptor) -> RuntimeHttpClient:
+    # The client reads the proxy variables when it is made, and would send loopback there too.
+    with environment({"no_proxy": "*", "NO_PROXY": "*"}):
+        return RuntimeHttpClient.from_server_address(f"{_HOST}:{port}", True, None, interceptors)

@@ -1,0 +1,1 @@
+"""The label holder's models on top of the parties' embeddings."""

@@ -1,1 +1,0 @@
-"""Turn a validated job description into apps, and run them."""

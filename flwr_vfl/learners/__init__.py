@@ -1,0 +1,1 @@
+"""The models that a party, or the label holder with its own features, trains."""

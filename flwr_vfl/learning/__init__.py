@@ -1,1 +1,0 @@
-"""How a party, or the label holder with its own features, learns from gradients."""
