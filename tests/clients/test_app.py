@@ -24,8 +24,10 @@ def send(kind, content):
 
 send(envelope.HELLO, envelope.seal({{}}, {{}}))
 import torch
-from flwr_vfl.protocol import messages, wire
-step = messages.Step(**{HEADER}, attempt=0, number=1, version=0, gradient=torch.ones(12, 16))
+from flwr_vfl.protocol import wire
+from flwr_vfl.schedules.epoch import EpochStep
+turn = dict(attempt=0, number=1, version=0, schedule="epoch")
+step = EpochStep(**{HEADER}, **turn, gradient=torch.ones(12, 16))
 send(envelope.STEP, wire.pack(step))
 """
 

@@ -12,6 +12,8 @@ from flwr_vfl.privacy.decorrelation import distance_correlation
 from flwr_vfl.protocol.matching import prove_ids, query_fields, read_handles
 from flwr_vfl.protocol.messages import Match, Start, Step
 from flwr_vfl.protocol.refusals import Refusal, RefusedError
+from flwr_vfl.schedules.batch import BatchStart
+from flwr_vfl.schedules.epoch import EpochStep
 from flwr_vfl.simulation.job import strategy_of
 from flwr_vfl.simulation.parties import party_node, party_store
 from tests.federations import grid_of, make_job, tables
@@ -41,19 +43,20 @@ class Asker:
         match = Match(token=self.model, dataset="train", **query)
         reply, _ = party_node(self.job, "a").answer(match)
         return self.ask(
-            Start,
+            Start if batch is None else BatchStart,
+            name="model",
             schedule="epoch" if batch is None else "batch",
             encoding="lossless",
             handles=read_handles(reply, ROWS, "plain", b"").int(),
             proof=prove_ids(self.model, self.ids),
             train_rows=ROWS,
             validation_rows=0,
-            batch=batch,
+            **({} if batch is None else {"batch": batch}),
         )
 
     def step(self, version, seed, size=1.0):
         gradient = size * torch.randn(ROWS, 4, generator=torch.Generator().manual_seed(seed))
-        return self.ask(Step, version=version, gradient=gradient, keep=(0,))
+        return self.ask(EpochStep, schedule="epoch", version=version, gradient=gradient, keep=(0,))
 
 
 def test_what_leaves_is_narrow_clipped_and_noisy(tmp_path):

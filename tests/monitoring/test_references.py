@@ -111,8 +111,8 @@ def test_rounding_moves_no_common_value_into_another_bin():
 )
 def test_the_column_that_moved_is_named(tmp_path, change, expected):
     rng = np.random.default_rng(7)
-    save_references(tmp_path, {"own": ColumnReference.fit(columns(rng, 4000), NAMES)})
-    reference = load_references(tmp_path)["own"]
+    save_references(tmp_path / "reference", {"own": ColumnReference.fit(columns(rng, 4000), NAMES)})
+    reference = load_references(tmp_path / "reference")["own"]
     shifts = reference.compare(reference.tally(columns(rng, 2000, **change)))
     assert sorted(shift.column for shift in shifts) == ["age", "job"]
     assert [shift.column for shift in shifts if shift.is_drift] == expected

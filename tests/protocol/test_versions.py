@@ -99,7 +99,8 @@ DEFENCE = {
     "1": "layout/outputs layout/suspect layout/widths own.autoencoder.decoder "
     "own.autoencoder.encoder own.alarms.thresholds own.whitening scaler.centre scaler.radius "
     "scaler.spread",
-    "2": "widths checkable gains envelope.centre envelope.directions envelope.extremes envelope.whitening",
+    "2": "widths checkable gains envelope.centre envelope.directions envelope.extremes "
+    "envelope.whitening",
     "3": "layout/outputs layout/suspect layout/widths own.enforced own.heads "
     "own.slack scaler.centre scaler.radius scaler.spread",
 }

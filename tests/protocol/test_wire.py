@@ -55,8 +55,8 @@ def test_anything_but_the_expected_payload_is_refused(content):
 
 def test_another_version_is_told_from_damage_and_only_a_number_is_quoted():
     content = pack(Greeting(party="a"))
-    content["vfl"]["protocol"] = 2
-    with pytest.raises(ProtocolVersionError, match="protocol version 2, not 1"):
+    content["vfl"]["protocol"] = 3
+    with pytest.raises(ProtocolVersionError, match=r"version 3, not 2\. This side must upgrade"):
         unpack(Greeting, content)
     content["vfl"]["protocol"] = "the sender's text"
     with pytest.raises(ValueError, match=r"^no protocol version$"):

@@ -29,7 +29,7 @@ def answer(model, scores, honest):
 
 def messages(model, party):
     """Absence, a huge value, and every combination of a party's lowest, middle and top scores."""
-    knots = model.head.knots[model.manifest.parties.index(party)]
+    knots = model.head.module.knots[model.manifest.parties.index(party)]
     choices = [[own[0], own[1], own[-1]] for own in knots.tolist()]
     return [None, *map(torch.tensor, [[1e5] * len(choices), *itertools.product(*choices)])]
 
@@ -59,7 +59,7 @@ def test_the_interval_is_the_range_over_all_messages(scorecard, liars):
 def test_the_adaptive_attack_stays_inside_and_reaches_the_ends(scorecard):
     model, rows = load(scorecard[0])
     honest = model.predict(rows.blocks, rows.mask).scores
-    interval = model.interval(model.points(rows.blocks, rows.mask), honest, ["b"])
+    interval = model.interval(rows.blocks, rows.mask, honest, ["b"])
     sent = AdaptiveAttack(model, rows.blocks, rows.mask, rows.targets, ["b"]).run()
     moved = answer(model, model.predict(*sent).scores, honest)
     gaps = torch.stack([moved - interval.low, interval.high - moved])

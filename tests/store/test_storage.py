@@ -74,7 +74,7 @@ def test_a_kill_during_a_save_leaves_the_previous_state(saved):
 def test_state_is_private_and_documents_follow_the_umask(tmp_path, umask, shared):
     before = os.umask(umask)
     try:
-        storage.keep_secret(tmp_path, b"secret")
+        storage.keep_secret(tmp_path / "secret.safetensors", b"secret")
         storage.save_json(tmp_path / "metrics.json", "metrics", {})
     finally:
         os.umask(before)
@@ -83,7 +83,10 @@ def test_state_is_private_and_documents_follow_the_umask(tmp_path, umask, shared
 
 
 def test_the_first_secret_stays(tmp_path):
-    assert [storage.keep_secret(tmp_path, s) for s in (b"one", b"two")] == [b"one", b"one"]
+    assert [storage.keep_secret(tmp_path / "secret.safetensors", s) for s in (b"one", b"two")] == [
+        b"one",
+        b"one",
+    ]
 
 
 def test_only_a_file_is_ever_replaced(tmp_path):

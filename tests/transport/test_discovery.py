@@ -27,7 +27,7 @@ def gather(network, **settings):
     return [message.metadata.dst_node_id for message in messages]
 
 
-def greeting_app(name, protocol=1):
+def greeting_app(name, protocol=2):
     app = ClientApp()
 
     @app.query("vfl_hello")
@@ -100,6 +100,6 @@ def test_with_every_name_pinned_no_other_node_hears_of_the_run(network):
 def test_a_party_on_another_protocol_version_is_refused_by_name(network):
     network.start("b", 101, greeting_app("b", protocol=2))
     with pytest.raises(
-        PartyError, match="party 'b' speaks protocol version 1, not 2. It must upgrade"
+        PartyError, match=r"party .b. speaks protocol version 1, not 2\. It must upgrade"
     ):
         gather(network)

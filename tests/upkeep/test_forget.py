@@ -199,12 +199,12 @@ def test_a_damaged_file_is_named_and_the_rest_is_cleaned(cli, used):
 
 
 @pytest.mark.parametrize("case", ["binary-own-features", "regression"])
-def test_a_first_release_model_keeps_other_rows_only_given_its_labels(cli, stores, tmp_path, case):
-    data = stores / "data"
+def test_a_format_1_model_keeps_other_rows_only_given_its_labels(cli, stores, tmp_path, case):
+    data = stores[1] / "data"
     labels = data / ("regression.csv" if case == "regression" else "own.csv")
     ids = sorted(pd.read_csv(labels, dtype=str)["id"])
     (tmp_path / "ids.csv").write_text(f"{ids[5]}\n{ids[9]}\n")
-    told, blind = (shutil.copytree(stores / case, tmp_path / name) for name in ("told", "blind"))
+    told, blind = (shutil.copytree(stores[1] / case, tmp_path / name) for name in ("told", "blind"))
     expected, rows = predict_case(case, data, told), sample_of(told / "server/models/default").rows
     before, wrong = files(told), pd.read_csv(labels, dtype=str)
     wrong.assign(id=wrong["id"][::-1].to_numpy()).to_csv(tmp_path / "wrong.csv", index=False)

@@ -93,9 +93,9 @@ def test_a_running_training_is_left_alone(cli, tmp_path, quick):
     assert train_with(tmp_path / "out", meddle)["rows"] == 120
 
 
-def test_stores_of_the_first_release_are_listed_and_cleaned(cli, stores, tmp_path):
+def test_stores_of_format_1_are_listed_and_cleaned(cli, stores, tmp_path):
     for case in ("none", "unfinished"):
-        shutil.copytree(stores / case, tmp_path / case)
+        shutil.copytree(stores[1] / case, tmp_path / case)
     assert sum("default" in row and " finished" in row for row in cli("models none").rows) == 3
     assert "(unknown)" in cli("models none/parties/a").out
     for line in ("unfinished --clean", "none --delete default"):
