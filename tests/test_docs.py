@@ -118,7 +118,10 @@ HOLDER = ("Reading a file", "The label holder", "Reaching the parties")
     [
         (Job, (*HOLDER, "A job")),
         (flwr_vfl.Party, ("Reading a file", "A party")),
-        (PredictionSettings, ("Reading a file", "Reaching the parties", "A prediction")),
+        (
+            PredictionSettings,
+            ("Reading a file", "Reaching the parties", "A prediction", "Live scoring"),
+        ),
         (LabelHolderFile, (*HOLDER, "label-holder.toml")),
         (PartyFile, ("Reading a file", "A party", "party.toml")),
     ],

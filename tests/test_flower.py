@@ -1,7 +1,6 @@
 """Parts that need a later Flower say so, and the rest does without it."""
 
 import sys
-import types
 from types import SimpleNamespace
 
 import pytest
@@ -75,7 +74,8 @@ def test_a_grid_that_lists_only_ids():
 
 def test_a_missing_ray_or_run_simulation_is_named(monkeypatch):
     monkeypatch.setattr(flower, "INSTALLED", "1.50.0")
-    monkeypatch.setitem(sys.modules, "flwr.simulation", types.ModuleType("flwr.simulation"))
+    monkeypatch.setattr(flower, "find_spec", lambda name: name)
+    monkeypatch.setitem(sys.modules, "flwr.simulation", None)
     with pytest.raises(VflError, match=r"1\.50\.0 no longer has run_simulation.*flwr run"):
         flower.ray_simulation()
     monkeypatch.setattr(flower, "find_spec", lambda name: None)

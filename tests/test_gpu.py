@@ -196,8 +196,7 @@ def test_weights_sealed_tables_and_explanations(agree, tmp_path, settings):
 
     def compute(device):
         trained(keys, out := tmp_path / device, device, weight="w", **settings)
-        asked = {"matching": "private", "explain": True, "certify": True, "device": device}
-        frame = predict(out, keys["parties"], rows=keys["labels"][:20], **asked)
+        frame = predicted(keys, out, device, matching="private", explain=True, certify=True)
         return torch.tensor(frame.filter(regex="probability|points").to_numpy())
 
     agree(compute)

@@ -68,9 +68,8 @@ def _manifest(file: OldFile) -> None:
 def _model(file: OldFile) -> None:
     tensors = file.tensors
     for key in [key for key in tensors if key.endswith("/envelope.centre")]:
-        tensors[key.replace("centre", "extremes")] = torch.full_like(
-            tensors[key], torch.nan
-        ).repeat(2, 1)
+        ones = torch.ones_like(tensors[key])
+        tensors[key.replace("centre", "extremes")] = torch.stack([ones, -ones])
     if file.version > 1:
         return
     settings = file.read(HolderModelFiles(file.path.parent).manifest, "manifest")["settings"]

@@ -12,6 +12,7 @@ from flwr_vfl.deployment.scaffold import write_deployment
 from flwr_vfl.settings import read_toml
 from flwr_vfl.simulation.job import secret_of
 from flwr_vfl.store import storage
+from flwr_vfl.store.layout import SideStore
 from simulations.deployment.cluster import Cluster, free_port
 
 
@@ -45,7 +46,7 @@ def renew_stores(job: Job) -> None:
     for side, secret in (sides | {"label-holder": secret_of(job, "server")}).items():
         assert secret is not None
         shutil.rmtree(job.out / side / "store", ignore_errors=True)
-        storage.keep_secret(job.out / side / "store", secret)
+        storage.keep_secret(SideStore(job.out / side / "store").secret, secret)
 
 
 def run_or_exit(cluster: Cluster, **config: str) -> str:

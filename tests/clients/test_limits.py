@@ -10,9 +10,9 @@ from flwr_vfl.clients.settings import PRESETS, PartySettings
 from flwr_vfl.errors import InputError, PartyError
 from flwr_vfl.privacy.decorrelation import distance_correlation
 from flwr_vfl.protocol.matching import prove_ids, query_fields, read_handles
-from flwr_vfl.protocol.messages import Match, Start, Step
+from flwr_vfl.protocol.messages import Match, Start
 from flwr_vfl.protocol.refusals import Refusal, RefusedError
-from flwr_vfl.schedules.batch import BatchStart
+from flwr_vfl.schedules.batch import BatchStart, BatchStep
 from flwr_vfl.schedules.epoch import EpochStep
 from flwr_vfl.simulation.job import strategy_of
 from flwr_vfl.simulation.parties import party_node, party_store
@@ -93,9 +93,9 @@ def test_every_batch_is_a_version(tmp_path):
     asker.start(batch)
     step = {"gradient": torch.zeros(10, 4), "batch": batch, "ends_epoch": False}
     for version in range(3):
-        asker.ask(Step, version=version, **step)
+        asker.ask(BatchStep, schedule="batch", version=version, **step)
     with pytest.raises(RefusedError, match="max_versions"):
-        asker.ask(Step, version=3, **step)
+        asker.ask(BatchStep, schedule="batch", version=3, **step)
 
 
 def test_two_noise_levels_share_no_draws(tmp_path):

@@ -44,7 +44,8 @@ def test_an_unfinished_training_resumes(stores, tmp_path, version, case):
     (begun,) = (out / "parties" / "a" / "models").iterdir()
     metrics = train_case(case, data, out)
     assert list(begun.parent.iterdir()) == [begun]
-    assert metrics["exchanges"] == expected["exchanges"]
+    # Format 2 recorded an undisturbed training, and a resumption greets the parties again.
+    assert metrics["exchanges"] == expected["exchanges"] + (version == 2)
     np.testing.assert_allclose(embeddings_of(case, data, out), expected["embeddings"], atol=1e-3)
     predicted = predict_case(case, data, out)["prediction"]
     assert (predicted == expected["predictions"]["prediction"]).mean() > 0.8

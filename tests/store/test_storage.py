@@ -14,7 +14,7 @@ from flwr_vfl.store import storage
 
 KILLED_WHILE_SAVING = """
 import os, signal, sys, pathlib, torch
-from flwr_vfl import storage
+from flwr_vfl.store import storage
 os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
 storage.save(pathlib.Path(sys.argv[1]), "state", {"step": 2}, {"w": torch.zeros(1000)})
 """

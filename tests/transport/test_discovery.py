@@ -98,7 +98,7 @@ def test_with_every_name_pinned_no_other_node_hears_of_the_run(network):
 
 
 def test_a_party_on_another_protocol_version_is_refused_by_name(network):
-    network.start("b", 101, greeting_app("b", protocol=2))
+    network.start("b", 101, greeting_app("b", protocol=1))
     with pytest.raises(
         PartyError, match=r"party .b. speaks protocol version 1, not 2\. It must upgrade"
     ):

@@ -35,7 +35,8 @@ class Envelope(nn.Module):
         self.register_buffer("centre", torch.zeros(sum(widths)))
         self.register_buffer("whitening", torch.zeros(sum(widths), sum(widths)))
         self.register_buffer("directions", torch.zeros(sum(widths), 2))
-        self.register_buffer("extremes", torch.full((2, sum(widths)), torch.nan))
+        # The lowest and highest numbers to accept in any case. At first none lies between them.
+        self.register_buffer("extremes", torch.tensor([[1.0], [-1.0]]).repeat(1, sum(widths)))
 
     def fit(self, embeddings: Tensor, mask: Tensor, values: Tensor | None = None) -> None:
         """Fit to the rows ``[n, D]`` where `mask` ``[n, M]`` is true, and any target ``[n]``."""
