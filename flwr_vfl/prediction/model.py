@@ -1,5 +1,6 @@
 """The label holder's half of a trained model, and its files."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
@@ -17,6 +18,7 @@ from flwr_vfl.hooks.pipeline import Pipeline
 from flwr_vfl.hooks.server import Blocks, HookContext, Phase, join
 from flwr_vfl.model_settings import OWN_FEATURES, StrategySettings, tensor_like
 from flwr_vfl.models.task import Task
+from flwr_vfl.prediction.embedded import Embedded
 from flwr_vfl.prediction.hook_lists import (
     build_hooks,
     check_same_hooks,
@@ -26,6 +28,7 @@ from flwr_vfl.store import storage
 from flwr_vfl.store.layout import HolderModelFiles
 
 _CHUNK = 16_384
+_TRIES_FOR_A_SUMMARY = 1_000_000
 _LIBRARIES = ("flwr", "torch", "numpy", "pandas")
 
 
@@ -43,6 +46,8 @@ class Manifest:
         For each party, the digest of its final weights.
     hooks : list
         The class name of every hook, the defence's included. None stands for an unknown one.
+    levels : dict
+        For each party that releases levels, how many it declared.
     format : int
         The stored format that the model was trained in.
     """
@@ -56,6 +61,7 @@ class Manifest:
     settings: dict[str, Any]
     preprocessing: dict[str, Any] | None
     hooks: Sequence[str | None]
+    levels: dict[str, int] = field(default_factory=dict)
     format: int = storage.FORMAT_VERSION
     libraries: dict[str, str] = field(default_factory=lambda: {n: version(n) for n in _LIBRARIES})
 
@@ -115,6 +121,17 @@ class ServerModel:
     def tolerated_liars(self) -> int | None:
         """How many liars its certificates allow for, or None if it gives none."""
         return self.settings.liars if self.has_points else self.pipeline.tolerated_liars(self.task)
+
+    @property
+    def bits_per_row(self) -> dict[str, float | None]:
+        """For each party, the most that a row's message can reveal. None for real numbers."""
+        counts = self.manifest.levels
+        return {p: math.log2(counts[p]) if p in counts else None for p in self.manifest.weights}
+
+    def sample_to_certify(self, rows: Embedded) -> Embedded:
+        """Return as many evenly spaced `rows` as a training's summary can afford to certify."""
+        tries = sum(self.manifest.levels.values())
+        return rows[:: max(1, math.ceil(len(rows) * tries / _TRIES_FOR_A_SUMMARY))]
 
     @property
     def has_points(self) -> bool:

@@ -15,6 +15,7 @@ from flwr_vfl.protocol import envelope
 from flwr_vfl.protocol.encoding import Encoding, Precision
 
 MAX_WIDTH = 65_536
+MAX_LEVELS = 256
 # Names become folders, and are joined by "|" in the predictions file.
 NAME_PATTERN = r"^\w(?:[\w .+()&,@=-]{0,62}[\w+)-])?$"
 
@@ -74,12 +75,15 @@ class Embeddings(Payload):
         Of the training rows, of one batch, or after ``Finish`` of every row.
     weights : str
         A keyed digest of the final weights, which ties a head to the bottoms it was fitted on.
+    levels : int, optional
+        After ``Finish``, the most distinct values that the party will ever send for this model.
     """
 
     width: Annotated[int, Field(ge=1, le=MAX_WIDTH)]
     embeddings: Tensor
     validation: Tensor | None = None
     weights: Digest | None = None
+    levels: Annotated[int, Field(ge=2, le=MAX_LEVELS)] | None = None
 
 
 class RowFormat(Payload):
