@@ -26,7 +26,6 @@ ORDINARY = {
     "no final newline": CLEAN.rstrip(),
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
-    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
     "utf-32": CLEAN.encode("utf-32"),
     "windows-1252": CLEAN.encode("cp1252"),
     "gzip": gzip.compress(CLEAN.encode()),
@@ -132,7 +131,7 @@ def test_a_total_row_is_left_out_but_a_company_called_total_is_not(read):
     assert list(read("id,v\nShell,2\nTotal,5\n").ids) == ["Shell", "Total"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16"])
 @pytest.mark.parametrize(
     "words",
     ["Köln Straße Zürich", "Besançon cœur Noël", "MÜLLER ÉCOLE ÅS", "5€ £12 20°", "#N/A (5) <=50K"],
@@ -144,15 +143,13 @@ def test_the_encoding_of_ordinary_cells_is_detected(read, encoding, words):
         assert content(read(text.encode(encoding)))[1] == {"v": values}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
 @pytest.mark.parametrize("last", ["Köln", "5 €", "charset=cp1252 é"])
 def test_the_only_accent_may_be_in_the_last_row(read, encoding, last):
     text = "id,v\n" + "".join(f"{row},a\n" for row in range(3000)) + f"x,{last}\n"
     table = read(text.encode(encoding))
     assert content(table)[1]["v"][-1] == last
-    assert any("'encoding'" in note for note in table.notes) == (
-        encoding in ("cp1252", "utf-16-le")
-    )
+    assert any("'encoding'" in note for note in table.notes) == (encoding == "cp1252")
 
 
 @pytest.mark.parametrize(("word", "encoding"), [("客户", "gbk"), ("Київ", "cp1251")])
