@@ -120,12 +120,12 @@ def compact(text: Text, decimal: str | None) -> Floats | None:
 
 
 class ColumnBuilder:
-    """Collects a column block by block, so that a large file is never held as text."""
+    """Collects a column block by block, so that plain numbers are never all held as text."""
 
     def __init__(self, verbatim: bool, decimal: str | None) -> None:
         self._numeric = not verbatim
         self._decimal = decimal
-        self._blocks: list[Column] = []
+        self._blocks: list[Column] = [np.zeros(0)]
 
     def add(self, text: Text) -> None:
         """Append the cells of one block."""

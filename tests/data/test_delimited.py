@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from flwr_vfl.data import cells
 from flwr_vfl.data.options import ReadOptions
-from flwr_vfl.data.sources import delimited
+from flwr_vfl.data.sources import records
 from flwr_vfl.data.sources.reading import read_table
 from flwr_vfl.errors import InputError
 
@@ -65,7 +65,7 @@ WORDS = st.text(" ,;|\t\"\n'aé€#", max_size=8).map(lambda text: f"w{text}w")
 
 @settings(
     derandomize=True,
-    max_examples=80,
+    max_examples=150,
     deadline=None,
     database=None,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
@@ -93,10 +93,8 @@ def test_any_dialect_reads_back_the_same_with_its_lines(
         writer.writerow([key, count, word])
     data = text.getvalue().encode(encoding)
 
-    with mock.patch.object(delimited, "BLOCK_CHARACTERS", block):
-        # Without a BOM, a few random symbols are too little to tell the encoding from.
-        named = encoding if encoding in ("utf-8", "cp1252") else None
-        table = read(gzip.compress(data) if packed else data, encoding=named)
+    with mock.patch.object(records, "BLOCK_BYTES", block):
+        table = read(gzip.compress(data) if packed else data)
 
     expected = {"count": [str(row[1]) for row in rows], "word": [row[2] for row in rows]}
     assert content(table) == (ids, expected)
@@ -109,7 +107,7 @@ def test_a_quoted_header_and_a_quoted_comma(read):
 
 
 def test_a_word_in_a_late_block_keeps_the_earlier_numbers(read, monkeypatch):
-    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 8)
+    monkeypatch.setattr(records, "BLOCK_BYTES", 8)
     assert content(read("id,v\na,1.5\nb,\nc,-2\nd,word\n"))[1] == {"v": ["1.5", "", "-2", "word"]}
 
 
@@ -159,6 +157,27 @@ def test_a_file_in_another_encoding_is_refused_by_that_cause(read, word, encodin
     with pytest.raises(InputError, match="the option 'encoding'"):
         read(data, id=word)
     assert content(read(data, id=word, encoding=encoding))[1] == {"v": [word] * rows}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+def test_a_thousand_accented_ids_are_read_as_they_were_saved(read, encoding):
+    towns = np.random.default_rng(0).choice(["MÜ", "KÖ", "TÜ", "LÖ"], 1000)
+    ids = [f"{town}-{row}" for row, town in enumerate(towns)]
+    text = "id,x\n" + "".join(f"{key},{row % 100}\n" for row, key in enumerate(ids))
+    assert list(read(text.encode(encoding)).ids) == ids
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_mark_is_refused_until_it_is_named(read, encoding):
+    with pytest.raises(InputError, match="the option 'encoding'"):
+        read(CLEAN.encode(encoding))
+    assert content(read(CLEAN.encode(encoding), encoding=encoding)) == content(read(CLEAN))
+
+
+def test_rows_keep_their_order_and_lines_among_every_irregularity(read):
+    table = read('id,v,\na,1,\n\nb,2\n# note\nc,"3\n\n",\n  \nid,v\nd,4\ne,5,\nf,6,\ng,7,\nh,8,')
+    assert content(table) == (list("abcdefgh"), {"v": list("12345678")})
+    assert list(table.lines) == [2, 4, 6, 11, 12, 13, 14, 15]
 
 
 def test_a_wrong_encoding_option_is_named(read):

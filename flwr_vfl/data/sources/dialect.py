@@ -44,6 +44,8 @@ class Dialect:
 
 def detect_dialect(sample: str, options: ReadOptions, name: str) -> Dialect:
     """Choose the separator under which `sample` has a header that names the id."""
+    # The limit is global, so it is only ever raised. Cells are measured again later.
+    csv.field_size_limit(max(csv.field_size_limit(), options.max_cell_length + 1))
     declared = re.match(r'"?sep=(.)"?[\r\n]', sample, re.IGNORECASE)
     given = options.separator or (declared[1] if declared and declared[1].isascii() else None)
     tried = [_try(sample, separator, options) for separator in given or _SEPARATORS]

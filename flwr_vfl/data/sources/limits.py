@@ -8,6 +8,8 @@ from pathlib import Path
 from flwr_vfl.data.options import ReadOptions
 from flwr_vfl.errors import InputError
 
+_CHARACTERS_PER_CELL = 100
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -32,6 +34,12 @@ class Limits:
         if length > self.options.max_cell_length:
             cause = f"a cell on {place} has more than {self.options.max_cell_length:,} characters"
             raise self._refusal(cause, "max_cell_length")
+
+    def line(self, length: int) -> None:
+        """Refuse a line that is longer than the limits on columns and on one cell explain."""
+        longest = self.options.max_cell_length + self.options.max_columns * _CHARACTERS_PER_CELL
+        if length > longest:
+            raise self._refusal(f"a line has more than {longest:,} characters", "max_cell_length")
 
     def size(self, count: int) -> None:
         """Refuse more than ``max_megabytes`` of unpacked data, given in bytes."""
