@@ -1,6 +1,8 @@
 """A column's cells: float64 if all are plain numbers or missing, and else Arrow strings."""
 
 import unicodedata
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -45,9 +47,10 @@ def is_missing(text: Text, words: tuple[str, ...] = MISSING) -> Mask:
     return mask(pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(text)), pa.array(words)))
 
 
-def take(column: Column, rows: Rows) -> Column:
-    """Return the cells in `rows`."""
-    return column[rows] if isinstance(column, np.ndarray) else column.take(rows)
+def sample(text: Text) -> Text:
+    """Return at most a few thousand of the cells that are not missing, spread evenly."""
+    present = text.filter(~is_missing(text))
+    return present.take(np.arange(0, len(present), 1 + len(present) // 3000))
 
 
 def as_text(column: Column) -> Text:
@@ -87,6 +90,22 @@ def category_keys(words: Text) -> list[str]:
         if abs(value) < LARGEST_EXACT:
             keys[row] = key
     return ["" if key in MISSING else key for key in keys]
+
+
+def count_keys(column: Column) -> Counter[str]:
+    """Return how many rows have each category."""
+    words, codes = distinct(column)
+    counts: Counter[str] = Counter()
+    for key, count in zip(category_keys(words), np.bincount(codes).tolist(), strict=True):
+        counts[key] += count
+    return counts
+
+
+def look_up(column: Column, keys: Sequence[str]) -> NDArray[np.intp]:
+    """Return the position of each row's category among `keys`, or else -1."""
+    words, codes = distinct(column)
+    slots = {key: slot for slot, key in enumerate(keys)}
+    return np.array([slots.get(key, -1) for key in category_keys(words)], np.intp)[codes]
 
 
 def compact(text: Text, decimal: str | None) -> Floats | None:

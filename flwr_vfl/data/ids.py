@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 
-_KEY_PART = re.compile(r"(?:\\.|[^|\\])+\\?")
+KEY_PART = re.compile(r"(?:\\.|[^|\\])+\\?")
 # In the order they are applied.
 _STEPS: dict[str, Callable[[str], str]] = {
     "padding": str.strip,
@@ -39,7 +39,7 @@ def looks_rounded(text: str) -> bool:
 def _apply(text: str, steps: Iterable[Callable[[str], str]]) -> str:
     if "|" in text:
         for step in steps:
-            text = "|".join(step(part) for part in _KEY_PART.findall(text))
+            text = "|".join(step(part) for part in KEY_PART.findall(text))
         return text
     for step in steps:
         text = step(text)

@@ -4,14 +4,16 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
 from flwr_vfl.data import cells
 from flwr_vfl.data.ids import looks_rounded, normalize_id, spelling_difference
-from flwr_vfl.data.names import quote
+from flwr_vfl.data.names import looks_like_id, quote
 from flwr_vfl.data.table import Table
 
 # Below this share of the existing matches, a few look-alike ids are probably different rows.
 _WORTH_SAYING = 0.01
-_SAMPLE = 200
+_SAMPLE, _FEWEST_IDS = 200, 20
 _MORE_MATCHES = 1.1
 _LONG_NUMBER = re.compile(r"\d{7,}(\.0+)?|\d([.,]\d+)?[eE]\+?\d\d?")
 
@@ -84,7 +86,9 @@ def _other_column(table: Table, wanted: Sequence[str], matched: int) -> str | No
         found = len(set(map(normalize_id, words)) & forms) / len(words) * len(table)
         if found <= max(_MORE_MATCHES * matched, min(len(table), len(forms)) / 2):
             continue
-        if len(cells.distinct(column)[0]) == len(table):
+        # Where ids count the rows, a few ages or amounts are among them too.
+        is_chance = isinstance(column, np.ndarray) and found < max(_FEWEST_IDS, len(forms) / 2)
+        if len(cells.distinct(column)[0]) == len(table) and (looks_like_id(name) or not is_chance):
             return (
                 f"The column {quote(name)} of {table.name} holds the other side's ids. If it is "
                 f'the one to match on, set id = "{name}" for that file.'

@@ -25,12 +25,8 @@ def fold(name: str) -> str:
 
 def looks_like_id(name: str) -> bool:
     """Tell whether a column's name, such as ``customerId``, says that it identifies rows."""
-    return bool(_ID_WORDS.intersection(words_of(name)[-1:]))
-
-
-def words_of(name: str) -> list[str]:
-    """Return the words in a column's name, in lower case."""
-    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    return bool(words) and words[-1].lower() in _ID_WORDS
 
 
 class Names:

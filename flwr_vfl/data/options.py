@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from flwr_vfl.settings import Settings
 
-ColumnKind = Literal["number", "category", "boolean", "date", "ignore"]
+ColumnKind = Literal["number", "category", "boolean", "date", "time", "tags", "ignore"]
 DateOrder = Literal["dmy", "mdy", "ymd"]
 DecimalMark = Literal[".", ","]
 
@@ -27,34 +27,20 @@ _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "s
 class ReadOptions(Settings):
     """How to read a file of features. Whatever is left as None is worked out from the file.
 
-    Attributes
-    ----------
-    id : str or tuple of str
-        The column, or columns, that name a row. ``""`` is a first column without a name.
-    normalize_ids : bool
-        Ignore leading zeros, letter case, padding and a trailing ``.0`` in ids.
-    columns : dict
-        The kind of any column that should not be inferred.
-    placeholders : tuple or dict
-        Numbers and dates that stand for no value: in every column, or by column.
-    separator, encoding, decimal, date_order, sheet
-        Overrides for a file that is ambiguous.
-    max_categories : int
-        How many of a column's most frequent categories get a feature each.
-    max_rows, max_columns, max_cell_length, max_megabytes : int
-        Limits. The size is measured after decompression.
+    ``docs/settings.md`` describes each key.
     """
 
     id: str | tuple[str, ...] = "id"
     normalize_ids: bool = False
     columns: dict[str, ColumnKind] = Field(default_factory=dict)
+    rename: dict[str, str] = Field(default_factory=dict)
     placeholders: Codes | dict[str, Codes] = ()
     separator: str | None = None
     encoding: str | None = None
     decimal: DecimalMark | None = None
     date_order: DateOrder | None = None
     sheet: str | None = None
-    max_categories: int = Field(default=100, ge=1)
+    max_categories: int = Field(default=10_000, ge=1)
     max_rows: int = Field(default=20_000_000, ge=1)
     max_columns: int = Field(default=100_000, ge=1)
     max_cell_length: int = Field(default=1_000_000, ge=1, lt=2**31 - 1)
@@ -104,24 +90,7 @@ class ReadOptions(Settings):
 
 
 class LabelOptions(ReadOptions):
-    """How to read the label holder's file.
-
-    Attributes
-    ----------
-    target : str or tuple of str
-        The column to predict. Several columns make a regression with several targets.
-    task : str
-        The kind of target, or ``"auto"`` to infer it.
-    positive : str, optional
-        A binary target's positive class. By default, the one that sorts last.
-    merge_labels : dict
-        For a label, the label of the class that it belongs to.
-    split_column : str, optional
-        A column that says ``train``, ``validation`` or ``test`` for each row, or a column of
-        dates, by which the latest rows are held out.
-    weight : str, optional
-        A column of sample weights, for training and scores alike.
-    """
+    """How to read the label holder's file. ``docs/settings.md`` describes each key."""
 
     target: str | tuple[str, ...]
     task: Literal["auto", "binary", "multiclass", "regression"] = "auto"
@@ -129,6 +98,7 @@ class LabelOptions(ReadOptions):
     merge_labels: dict[str, str] = Field(default_factory=dict)
     split_column: str | None = None
     weight: str | None = None
+    group: str | None = None
 
     @property
     def target_columns(self) -> tuple[str, ...]:
@@ -138,13 +108,12 @@ class LabelOptions(ReadOptions):
     @property
     def verbatim_columns(self) -> tuple[str, ...]:
         """The columns whose spelling matters, which a reader must not turn into numbers."""
-        roles = tuple(name for name in (self.split_column, self.weight) if name is not None)
+        group = None if self.group in self.id_columns else self.group
+        roles = tuple(name for name in (self.split_column, self.weight, group) if name is not None)
         return self.id_columns + self.target_columns + roles
 
     @model_validator(mode="after")
     def _roles_differ(self) -> Self:
         if len(set(self.verbatim_columns)) < len(self.verbatim_columns):
-            raise ValueError(
-                "the id, the target, the weight and the split column must be different columns"
-            )
+            raise ValueError("id, target, weight, group and split_column need different columns")
         return self

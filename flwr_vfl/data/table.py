@@ -12,35 +12,18 @@ from numpy.typing import NDArray
 
 from flwr_vfl.data import cells
 from flwr_vfl.data.cells import Column, Rows, Text
+from flwr_vfl.data.names import quote
 from flwr_vfl.data.options import DateOrder, DecimalMark
 
 
 @dataclass(eq=False, repr=False)
 class Table:
-    """Rows with unique ids, and either named columns or one array.
+    """Rows with unique ids, and either named `columns` or one `array` of numbers or images.
 
-    Attributes
-    ----------
-    name : str
-        What messages call the source.
-    ids : ndarray of str
-        The ids to match on, in the source's order.
-    written_ids : ndarray of str
-        The ids as the user wrote them. They differ from `ids` only under ``normalize_ids``.
-    lines : ndarray of int
-        Where each row is in the source, counted in `unit`.
-    columns : dict
-        Each column but the id, as float64 numbers or as Arrow strings.
-    array : ndarray, optional
-        The features of an array source: rows of numbers, or images.
-    separator : str
-        The separator of a text file, which hints at its decimal mark. Empty for other sources.
-    decimal, date_order : str, optional
-        As the options named them, if they did.
-    guessed_encoding : bool
-        Whether a text file is not UTF-8, and neither a BOM nor the options name its encoding.
-    notes : list of str
-        What the owner should know about how the source was read.
+    `written_ids` differ from `ids` only under ``normalize_ids``. `lines` says where each row is in
+    the source, counted in `unit`. A text file's `separator` hints at its decimal mark, and its
+    encoding is guessed if it is not UTF-8 and neither a BOM nor the options name it. `decimal` and
+    `date_order` are the options'. Messages call the source `name`, and `notes` are for its owner.
     """
 
     name: str
@@ -76,6 +59,13 @@ class Table:
         """Say where `row` is in the source, as in ``line 12``."""
         return f"{self.unit} {self.lines[row]}"
 
+    def cell(self, name: str, row: int) -> str:
+        """Quote a cell with its place, as in ``'x' in column 'v' on line 12``."""
+        if name not in self.columns:
+            return f"{name} on {self.place(row)}"
+        text = cells.as_text(self.columns[name][row : row + 1])[0].as_py()
+        return f"{quote(text)} in column '{name}' on {self.place(row)}"
+
     def note(self, text: str) -> None:
         """Add a note, unless it is there already."""
         if text not in self.notes:
@@ -90,7 +80,7 @@ class Table:
             ids=ids,
             written_ids=ids if self.written_ids is self.ids else self.written_ids[rows],
             lines=self.lines[rows],
-            columns={name: cells.take(column, rows) for name, column in self.columns.items()},
+            columns={name: column.take(rows) for name, column in self.columns.items()},
             array=None if self.array is None else self.array[rows],
             notes=list(self.notes),
         )

@@ -48,3 +48,21 @@ def fit():
         return Preprocessor.fit(table, rows, ReadOptions(**options))
 
     return fit
+
+
+@pytest.fixture
+def first_layout():
+    """A fit as format 1 stored it: numbers `v` from 4 to 16, and 150 categories `w`."""
+    scaler = {"centre": 10, "spread": 3, "low": 4, "high": 16, "mean": 0, "deviation": 0.5}
+    number = {
+        "parser": {"kind": "number", "decimal": None, "order": None},
+        "scaler": {key: [float(value)] for key, value in scaler.items()},
+        "flags_missing": True,
+        "periods": [],
+        "placeholders": [-9999.0],
+        "blanks": [],
+    }
+    words = {"categories": [f"c{index}" for index in range(150)], "has_rest": False}
+    description = [["v", "number", ""], ["w", "category", ""]]
+    state = {"format": 1, "array": None, "description": description, "notes": []}
+    return Preprocessor.from_state(state | {"columns": [["v", number], ["w", words]]})

@@ -1,11 +1,13 @@
 import json
+import re
+import tomllib
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from flwr_vfl.data.labels.reading import Target, read_labels
-from flwr_vfl.data.labels.splitting import TEST, TRAIN, VALIDATION
+from flwr_vfl.data.labels.splitting import TEST, TRAIN, VALIDATION, periods, split_by_date
 from flwr_vfl.data.labels.target_checks import class_notes
 from flwr_vfl.data.options import LabelOptions
 from flwr_vfl.errors import InputError
@@ -149,7 +151,6 @@ def test_a_party_column_named_like_the_target_is_an_ordinary_feature(read, fit):
     [
         ([0] * 60 + [1] * 25 + [2] * 10 + [3] * 5, 'task = "regression"'),
         ([1013 + 37 * code**2 for code in range(25)] * 10, 'task = "multiclass"'),
-        (["non-fraud", "non fraud", "fraud"] * 20, '{ "non-fraud" = "non fraud" }'),
         ([*np.linspace(1, 9, 50), *[-9999] * 9], "'placeholders'"),
         (list(range(10)) * 10, None),
         (["A", "A-", "A+", "C", "C#"] * 20, None),
@@ -168,3 +169,91 @@ def test_those_settings_change_the_reading(labels):
     assert labels([0] * 60 + [1] * 25 + [2] * 10, task="multiclass").notes == []
     with pytest.raises(InputError, match="'merge_labels' names 'non-fraud'"):
         labels(["a", "b"], merge_labels=merges)
+
+
+@pytest.mark.parametrize("typed", ["non fraud.", "Non-Fraud", "non_fraud", "\uff4eon fraud"])
+def test_another_spelling_of_a_label_makes_no_class(labels, typed):
+    found = labels(["non fraud", "non fraud", typed, "fraud"], positive="fraud.")
+    assert found.target == Target("binary", ("y",), ("non fraud", "fraud"))
+    assert found.values.tolist() == [0, 0, 0, 1]
+
+
+def test_marks_that_carry_meaning_keep_classes_apart(labels):
+    classes = ["1.5 l", "15 l", "A", "A+", "A-", "E1.11", "E11.1"]
+    assert list(labels(classes * 2).target.classes) == classes
+
+
+@pytest.mark.parametrize("layout", ["{}万", "{} km", "{},0 m²"])
+def test_a_target_with_a_unit_is_a_quantity(labels, layout):
+    found = labels([layout.format(size) for size in range(600, 690, 3)] + ["0"])
+    assert found.values[:, 0].tolist() == [*range(600, 690, 3), 0]
+
+
+@pytest.mark.parametrize("other", ["{}亿", "{}"])
+def test_a_target_in_two_units_is_refused(labels, other):
+    cells = [("{}万" if size % 3 else other).format(size) for size in range(1, 60)]
+    with pytest.raises(InputError, match="numbers in one unit"):
+        labels(cells * 3)
+
+
+def test_a_few_labels_with_a_unit_stay_classes(labels):
+    assert labels(["36 months", "60 months"] * 5).target.classes == ("36 months", "60 months")
+
+
+@pytest.mark.parametrize(("no", "yes"), [("no", "yes"), (0, 1), (False, True)])
+@pytest.mark.parametrize("task", ["auto", "binary"])
+def test_several_yes_no_targets_are_refused_with_advice_that_works(labels, no, yes, task):
+    text = f"id,a,b,c\n1,{no},{no},{yes}\n2,{yes},{no},{no}\n3,{yes},{yes},{no}\n"
+    with pytest.raises(InputError, match="a model for each of 'a', 'b', 'c'") as caught:
+        labels(text, ("a", "b", "c"), task=task)
+    advice = re.search(r"with (target = .*) and (columns = {.*})", str(caught.value))
+    found = labels(text, task=task, **tomllib.loads("\n".join(advice.groups())))
+    assert (found.target.kind, found.values.tolist(), found.features) == ("binary", [0, 1, 1], None)
+
+
+def test_a_group_is_text_and_no_feature(labels):
+    found = labels("id,y,Patient\n4,a,\n2,b,007\n1,a, 007\n3,b,7\n5,a,\n", group="patient")
+    assert list(found.groups[:3]) == ["007", "007", "7"]
+    assert len(set(found.groups)) == 4
+    assert found.features is None
+    assert labels(["a", "b"]).groups is None
+    with pytest.raises(InputError, match="no group column 'patient'"):
+        labels(["a", "b"], group="patient")
+
+
+def test_a_part_of_the_id_can_be_the_group(labels):
+    text = "who,visit,y\n" + "".join(f"p{n // 4},{n % 4},{n // 4 % 2}\n" for n in range(400))
+    assert 'group = "who"' in labels(text, id=("who", "visit")).notes[-1]
+    found = labels(text, id=("who", "visit"), group="who")
+    assert list(found.groups) == [key.split("|")[0] for key in found.ids]
+    assert found.notes == []
+
+
+@pytest.mark.parametrize("is_regression", [False, True])
+def test_only_a_file_with_several_rows_a_person_is_warned_of(is_regression):
+    rng = np.random.default_rng(0)
+    person, score = rng.integers(300, size=2400), rng.normal(size=2400)
+
+    def warned(y, **columns):
+        frame = pd.DataFrame({"id": range(2400), "y": y if is_regression else y > 0, **columns})
+        notes = read_labels(frame, LabelOptions(target="y")).notes
+        return [note.split("'")[1] for note in notes if "set group" in note]
+
+    assert warned(score[person], noise=rng.integers(90, size=2400), file=person) == ["file"]
+    assert warned(score, shop=person, customer_id=person) == ["customer_id"]
+    assert not warned(score, patient=range(2400), rounded=(score + 0.2 * score[::-1]).round(2))
+
+
+@pytest.mark.parametrize(
+    ("filler", "declared"),
+    [("9999-12-31", ()), ("2099-12-31", ()), ("1900-01-01", ()), ("2025-12-31", "2025-12-31")],
+)
+def test_rows_with_a_placeholder_for_a_date_are_training_rows(labels, filler, declared):
+    days = [filler] * 30 + [f"2024-{month:02}-01" for month in range(1, 11) for _ in range(7)]
+    text = "id,y,day\n" + "".join(f"{row:03},{row % 2},{day}\n" for row, day in enumerate(days))
+    found = labels(text, split_column="day", placeholders=declared)
+    split = split_by_date(found.dates, 0.1, 0.2)
+    assert (split[:30] == TRAIN).all()
+    assert periods(found.dates, split)["test"] == ["2024-08-01", "2024-10-01"]
+    assert periods(found.dates, split)["train"][0] == "2024-01-01"
+    assert f"'{filler}' in column 'day' on line 2" in found.notes[0]

@@ -73,3 +73,10 @@ def test_a_feature_that_repeats_is_not_taken_for_the_id(read):
     labels = read("id,y\n" + "".join(f"{row},1\n" for row in range(400)))
     party = read("id,score\n" + "".join(f"{row + 900},{row % 390}\n" for row in range(400)))
     assert explain_mismatch(labels, party) is None
+
+
+def test_a_few_ages_are_not_taken_for_ids_that_count_the_rows(read):
+    party = read("id,v\n" + "".join(f"{row},x\n" for row in range(3000)))
+    scored = read("id,age\n" + "".join(f"{5000 + row},{18 + row}\n" for row in range(50)))
+    assert explain_mismatch(scored, party) is None
+    assert explain_mismatch(read("id,v\n31,x\n"), scored) is None

@@ -92,13 +92,15 @@ def test_prediction_takes_another_order_extras_and_other_case(read, fit):
 
 def test_an_unseen_category_is_zeros_and_noted(column, fit):
     later = column(["b", "c"])
-    assert fit(column(["a", "b"])).transform(later).tolist() == [[0, 1], [0, 0]]
-    assert "'c' on line 3" in later.notes[0]
+    fitted = fit(column(["a", "b"]))
+    assert fitted.transform(later).tolist() == [[0, 1], [0, 0]]
+    fitted.check(later)
+    assert "'c' in column 'v' on line 3" in later.notes[0]
 
 
 def test_many_categories_stay_bounded(column, fit):
     table = column([f"c{row % 150}" for row in range(450)] + ["c99"] * 5)
-    assert fit(table).shape == (101,)
+    assert fit(table).shape == (112,)
     features = fit(table, max_categories=1).transform(table)
     assert features.sum(axis=0).tolist() == [8, 447]
 
@@ -113,7 +115,7 @@ def test_one_stray_word_is_reported_and_the_column_stays_numeric(column, fit):
     assert fitted.notes == ["'oops' in column 'v' on line 4 is not a number: read as missing."]
     np.testing.assert_array_equal(fitted.transform(table), fit(clean).transform(clean))
     later = column([3, "n/a", "later"])
-    fitted.transform(later)
+    fitted.check(later)
     assert "'later' in column 'v' on line 4" in later.notes[0]
 
 
@@ -175,28 +177,3 @@ def test_images_are_channels_first_and_can_be_restored(fit):
         assert features.mean(axis=(0, 2, 3)) == pytest.approx(0, abs=1e-5)
         assert features.std(axis=(0, 2, 3)) == pytest.approx(1, abs=1e-5)
         np.testing.assert_allclose(fitted.restore_image(features), expected / 255, atol=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("name", "values", "noted"),
-    [
-        ("postcode", np.arange(10_000, 10_040), True),
-        ("merchant", [5411, 5812, 4111, 7011, 5999, 742], True),
-        ("age", np.arange(18, 60), False),
-        ("year", np.arange(1990, 2024), False),
-        ("limit", [10_000, 20_000, 50_000, 500_000], False),
-    ],
-)
-def test_digit_codes_get_a_note_with_the_setting(fit, name, values, noted):
-    cells = np.random.default_rng(0).choice(values, 400)
-    table = read_table(pd.DataFrame({"id": range(400), name: cells}), ReadOptions())
-    assert any(f'"{name}" = "category"' in note for note in fit(table).notes) == noted
-    assert fit(table, columns={name: "number"}).notes == []
-
-
-@pytest.mark.parametrize("typed", ["Oslo.", "\uff2f\uff53\uff4c\uff4f"])
-def test_categories_that_are_probably_one_are_noted_and_kept_apart(column, fit, typed):
-    fitted = fit(column(["Oslo", "Rome", typed] * 5))
-    assert fitted.shape == (3,)
-    assert f"'oslo', '{typed.lower()}' differ only in punctuation" in fitted.notes[0]
-    assert not fit(column(["B", "B-", "B+"] * 5)).notes

@@ -1,15 +1,17 @@
 """Fitted encoders of a whole array: rows of numbers, or images."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from flwr_vfl.data.cells import Rows
+from flwr_vfl.data.features.ranges import Range
 from flwr_vfl.data.features.scaling import Scaler
-from flwr_vfl.data.values.placeholders import find_placeholders
+from flwr_vfl.data.table import Table
+from flwr_vfl.data.values.repeats import find_repeats
 
 # Arrays are converted to float64 this many values at a time.
 _BLOCK = 2_000_000
@@ -26,36 +28,39 @@ def _slices(count: int, size_of_each: int) -> Iterator[slice]:
 class MatrixEncoder:
     """Every column scaled, then a flag for each column in `gaps`, which had missing values.
 
-    Attributes
-    ----------
-    placeholders : tuple
-        Pairs of a column and a code that counts as missing there. Each has a flag too.
-    blanks : tuple of float
-        The declared codes. In any other column they are missing values like any other.
+    The declared codes, `blanks`, are missing. `placeholders` pairs them with the columns that held
+    them, and each pair has a flag too. Far values that are `repeated` are identities.
     """
 
     scaler: Scaler
     gaps: tuple[int, ...]
     placeholders: tuple[tuple[int, float], ...] = ()
     blanks: tuple[float, ...] = ()
+    repeated: dict[int, tuple[float, ...]] = field(default_factory=dict)
 
     @classmethod
     def fit(cls, array: NDArray[Any], rows: Rows, declared: Sequence[float] = ()) -> Self:
         """Fit to `rows` of `array`, of shape [N, D], in which the `declared` codes are missing."""
-        scalers, gaps, placeholders = [], [], []
+        scalers, gaps, placeholders, repeated = [], [], [], {}
         for columns in _slices(array.shape[1], len(rows)):
             values = np.asfortranarray(array[rows, columns], np.float64)
-            gaps.append(np.isnan(values).any(axis=0))
+            gaps += (columns.start + np.flatnonzero(np.isnan(values).any(axis=0))).tolist()
             for position, column in enumerate(values.T, columns.start):
-                codes = {code for code in declared if (column == code).any()}
-                column[np.isin(column, list(codes))] = np.nan
+                placeholders += [(position, code) for code in declared if (column == code).any()]
+                column[np.isin(column, declared)] = np.nan
+                found = find_repeats(column)
                 # In an array, zero beside large values is a dark pixel or an absent word.
-                codes |= set(find_placeholders(column)) - {0}
-                column[np.isin(column, list(codes))] = np.nan
-                placeholders += [(position, code) for code in sorted(codes)]
+                if len(far := found.values[found.far & (found.values != 0)]):
+                    column[np.isin(column, far)] = np.nan
+                    repeated[position] = tuple(far.tolist())
             scalers.append(Scaler.fit(values))
-        with_gaps = np.flatnonzero(np.concatenate(gaps)).tolist()
-        return cls(Scaler.join(scalers), tuple(with_gaps), tuple(placeholders), tuple(declared))
+        scaler = Scaler.join(scalers)
+        return cls(scaler, tuple(gaps), tuple(placeholders), tuple(declared), repeated)
+
+    def scaled_repeats(self) -> dict[int, tuple[float, ...]]:
+        """Return `repeated` as the features that its values become."""
+        scaled = {i: self.scaler.exact(np.array(own), i) for i, own in self.repeated.items()}
+        return {i: tuple(np.unique(own).tolist()) for i, own in scaled.items()}
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -93,25 +98,17 @@ class MatrixEncoder:
             out[rows, width : width + len(self.gaps)] = gaps[:, list(self.gaps)]
         return out
 
-    def state(self) -> dict[str, Any]:
-        """Return the encoder as JSON values."""
-        return {
-            "scaler": self.scaler.state(),
-            "gaps": list(self.gaps),
-            "placeholders": [list(pair) for pair in self.placeholders],
-            "blanks": list(self.blanks),
-        }
+    def check(self, table: Table, array: NDArray[Any]) -> None:
+        """Report each column's far values."""
+        for i, column in enumerate(array.T):
+            codes = [*self.blanks, *self.repeated.get(i, ()), *(c for _, c in self.placeholders)]
+            values = np.where(np.isin(column, codes), np.nan, column.astype(np.float64))
+            Range(self.scaler.low[i], self.scaler.high[i]).check(table, f"x[{i}]", values)
 
 
 @dataclass(frozen=True)
 class ImageEncoder:
-    """Images as [C, H, W], with one mean and deviation per channel.
-
-    Attributes
-    ----------
-    black, white : float
-        The ends of the source's range, such as 0 and 255.
-    """
+    """Images as [C, H, W], standardised by channel. The source ranges from `black` to `white`."""
 
     shape: tuple[int, ...]
     input_shape: tuple[int, ...]
@@ -122,30 +119,17 @@ class ImageEncoder:
 
     @classmethod
     def fit(cls, array: NDArray[Any], rows: Rows) -> Self:
-        """Fit to `rows` of `array`, of shape [N, H, W], [N, H, W, C] or [N, C, H, W]."""
-        shape, whole = _channels_first(array).shape[1:], array.dtype.kind in "uib"
-        add: Any = np.sum if whole else np.nansum
-
-        def blocks() -> Iterator[NDArray[np.float64]]:
-            for part in _slices(len(rows), array[0].size):
-                images = _channels_first(array[rows[part]]).swapaxes(0, 1)
-                pixels = images.reshape(shape[0], -1).astype(np.float64)
-                yield pixels if whole else np.where(np.abs(pixels) < 1e100, pixels, np.nan)
-
-        count, total, low, high = np.zeros(shape[0]), np.zeros(shape[0]), 0.0, 1.0
-        for pixels in blocks():
-            count += (~np.isnan(pixels)).sum(axis=1)
-            total += add(pixels, axis=1)
-            low = float(np.fmin.reduce(pixels, axis=None, initial=low))
-            high = float(np.fmax.reduce(pixels, axis=None, initial=high))
-        count = np.maximum(count, 1)
-        mean = total / count
-        squares = sum(add((pixels - mean[:, None]) ** 2, axis=1) for pixels in blocks())
-        deviation = np.sqrt(squares / count)
+        """Fit to a sample of `rows` of `array`: [N, H, W], [N, H, W, C] or [N, C, H, W]."""
+        images = _channels_first(array[rows[:: 1 + len(rows) * array[0].size // (2 * _BLOCK)]])
+        pixels = images.swapaxes(0, 1).reshape(images.shape[1], -1).astype(np.float64)
+        known = np.abs(pixels) < 1e100
+        pixels[~known], count = 0, np.maximum(known.sum(axis=1), 1)
+        low, high, mean = pixels.min(initial=0), pixels.max(initial=1), pixels.sum(axis=1) / count
+        deviation = np.sqrt(((pixels - mean[:, None]) ** 2).sum(axis=1, where=known) / count)
         deviation[deviation <= 1e-12 * np.abs(mean)] = 1.0
         white = 255.0 if array.dtype == np.uint8 and high > 127 else high
         statistics = tuple(mean.tolist()), tuple(deviation.tolist())
-        return cls(shape, array.shape[1:], *statistics, low, white)
+        return cls(images.shape[1:], array.shape[1:], *statistics, float(low), float(white))
 
     @property
     def feature_names(self) -> list[str]:
@@ -183,25 +167,10 @@ class ImageEncoder:
         pixels = (features * deviation + mean - self.black) / (self.white - self.black)
         return np.asarray(pixels.clip(0, 1), np.float32)
 
-    def state(self) -> dict[str, Any]:
-        """Return the encoder as JSON values."""
-        return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
-
-
-ArrayEncoder = MatrixEncoder | ImageEncoder
-
-
-def array_encoder_from_state(state: dict[str, Any]) -> ArrayEncoder:
-    """Undo either encoder's `state`."""
-    if "scaler" in state:
-        return MatrixEncoder(
-            Scaler.from_state(state["scaler"]),
-            tuple(state["gaps"]),
-            tuple((column, code) for column, code in state.get("placeholders", ())),
-            tuple(state.get("blanks", ())),
-        )
-    values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in state.items()}
-    return ImageEncoder(**values)
+    def check(self, table: Table, array: NDArray[Any]) -> None:
+        """Report the images whose brightest pixel is on another scale, such as 1 for 255."""
+        brightest = np.fmax.reduce(array, axis=tuple(range(1, array.ndim))).astype(np.float64)
+        Range(self.black, self.white, self.white / 100).check(table, "The image", brightest)
 
 
 def _channels_first(array: NDArray[Any]) -> NDArray[Any]:

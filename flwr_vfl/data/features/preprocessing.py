@@ -1,32 +1,26 @@
 """Turning a table into the features a bottom model reads, fitted on the training rows alone."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from pydantic import TypeAdapter
 
 from flwr_vfl.data.cells import Rows
-from flwr_vfl.data.features.array_encoders import (
-    ArrayEncoder,
-    ImageEncoder,
-    MatrixEncoder,
-    array_encoder_from_state,
-)
-from flwr_vfl.data.features.encoders import ColumnEncoder, ValueEncoder, encoder_from_state
-from flwr_vfl.data.features.inference import decide
+from flwr_vfl.data.features.array_encoders import ImageEncoder, MatrixEncoder
+from flwr_vfl.data.features.inference import ColumnEncoder, decide
 from flwr_vfl.data.features.layout import Column
 from flwr_vfl.data.names import Names, fold, listing
-from flwr_vfl.data.options import ColumnKind, ReadOptions
+from flwr_vfl.data.options import ReadOptions
 from flwr_vfl.data.table import Table
 from flwr_vfl.data.values.conventions import Conventions
 from flwr_vfl.data.values.parsing import Parser
-from flwr_vfl.data.values.placeholders import read_codes, spell
 from flwr_vfl.errors import InputError
 
-_FORMAT = 1
+_FORMAT = 2
 
 
 class NoFeaturesError(InputError):
@@ -37,28 +31,18 @@ class NoFeaturesError(InputError):
 class Preprocessor:
     """What one side learnt about its columns. Make one with `fit` or `from_state`.
 
-    Attributes
-    ----------
-    notes : list of str
-        What the owner should know: columns that were left out, stray words and the like.
+    `notes` are for the owner: columns that were left out, stray words and the like.
     """
 
-    _columns: dict[str, ColumnEncoder] = field(default_factory=dict)
-    _array: ArrayEncoder | None = None
-    _description: list[tuple[str, str, str]] = field(default_factory=list)
+    format: int = _FORMAT
+    columns: list[tuple[str, ColumnEncoder]] = field(default_factory=list)
+    array: MatrixEncoder | ImageEncoder | None = None
+    description: list[tuple[str, str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @classmethod
     def fit(cls, table: Table, rows: Rows, options: ReadOptions, *, format_1: bool = False) -> Self:
-        """Choose and fit an encoder for each column, looking only at `rows`.
-
-        `format_1` repeats a fit that a checkpoint of that format relies on: without placeholders.
-
-        Raises
-        ------
-        NoFeaturesError
-            If no column is usable.
-        """
+        """Fit an encoder to each column's `rows`. Raise `NoFeaturesError` if none is usable."""
         rows = np.sort(np.asarray(rows, np.intp))
         if not table.has_features:
             raise NoFeaturesError(f"{table.name}: it has ids but no features. Add a column.")
@@ -67,20 +51,26 @@ class Preprocessor:
                 f"{table.name}: none of its rows is a training row. Check that its ids are those "
                 "of the labels."
             )
-        fitted = cls()
+        fitted, names = cls(), Names(table.column_names, table.name)
+        if isinstance(options.placeholders, dict):
+            _by_column(options.placeholders, "placeholders", names, options)
         if table.array is not None:
-            fitted._fit_array(table.array, rows, _declared(table, options)["x"], table.name)
+            if table.array.ndim == 2:
+                codes = Parser("number").placeholders(options, "x", table.name)
+                fitted.array = MatrixEncoder.fit(table.array, rows, codes)
+                fitted.description = [("x", "number", f"{table.array.shape[1]:,} columns")]
+            else:
+                fitted.array = ImageEncoder.fit(table.array, rows)
+                fitted.description = [("x", "image", " x ".join(map(str, fitted.shape)))]
             return fitted
-        kinds, training = _chosen_kinds(table, options), Conventions(table, rows)
-        for name, codes in _declared(table, options).items():
-            decision = decide(training, name, kinds.get(name), None if format_1 else codes, options)
-            kind = "ignore" if decision.encoder is None else decision.encoder.kind
-            fitted._description.append((name, kind, decision.remark))
-            if decision.encoder is not None:
-                fitted._columns[name] = decision.encoder
-            if decision.warning:
-                fitted.notes.append(decision.warning)
-        if not fitted._columns:
+        kinds = _by_column(options.columns, "columns", names, options)
+        file = Conventions(table, rows)
+        for name in table.columns:
+            encoder, remark, warning = decide(file, name, kinds.get(name), options)
+            fitted.description.append((name, encoder.kind if encoder else "ignore", remark))
+            fitted.columns += [(name, encoder)] if encoder else []
+            fitted.notes += [warning] if warning else []
+        if not fitted.columns:
             why = " ".join(fitted.notes[:5]) or "Every column is set to 'ignore'."
             raise NoFeaturesError(
                 f"{table.name}: no column is usable in its {len(rows):,} training rows. {why} "
@@ -89,137 +79,108 @@ class Preprocessor:
         return fitted
 
     @property
+    def is_first_layout(self) -> bool:
+        """Whether it was stored by a release whose numbers have a quantity or a flag, not both."""
+        return self.format == 1
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """The shape of one row's features: [D], or [C, H, W] for images."""
-        if self._array is not None:
-            return self._array.shape
-        return (sum(encoder.width for encoder in self._columns.values()),)
+        return (self.layout[-1].stop,) if self.array is None else self.array.shape
 
     @property
     def feature_names(self) -> list[str]:
         """The source column of each feature, in the order of the flattened features."""
-        if self._array is not None:
-            return self._array.feature_names
-        return [name for name, encoder in self._columns.items() for _ in range(encoder.width)]
+        if self.array is not None:
+            return self.array.feature_names
+        return [column.name for column in self.layout for _ in range(column.start, column.stop)]
 
-    @property
+    @cached_property
     def layout(self) -> list[Column]:
         """Each column that is used, with the place of its features. An array's count one by one."""
-        if self._array is not None:
-            return [Column(f"x[{i}]", i, i + 1) for i in range(math.prod(self.shape))]
-        columns, start = [], 0
-        for name, encoder in self._columns.items():
-            stop = start + encoder.width
-            if isinstance(encoder, ValueEncoder):
-                flags = len(encoder.placeholders) + encoder.flags_missing
-                columns.append(Column(name, start, stop, flags=flags))
-            else:
-                columns.append(Column(name, start, stop, is_category=True))
-            start = stop
-        return columns
+        if self.array is not None:
+            repeated = self.array.scaled_repeats() if isinstance(self.array, MatrixEncoder) else {}
+            places = range(math.prod(self.shape))
+            return [Column(f"x[{i}]", i, i + 1, repeated=repeated.get(i, ())) for i in places]
+        layout: list[Column] = []
+        for name, encoder in self.columns:
+            layout.append(encoder.place(name, layout[-1].stop if layout else 0))
+        return layout
 
     def describe(self) -> list[tuple[str, str, str]]:
         """Return each column's name, kind and a remark. Kind ``ignore`` means left out."""
-        return list(self._description)
+        return list(self.description)
 
     def transform(self, table: Table) -> NDArray[np.float32]:
-        """Return features of shape [len(table), *shape]. Warnings go to ``table.notes``."""
-        if self._array is not None:
-            if table.array is None or not self._array.accepts(table.array):
-                found = "no array" if table.array is None else f"shape {table.array.shape[1:]}"
-                raise InputError(
-                    f"{table.name}: the model was trained on an array with rows of shape "
-                    f"{self._array.input_shape}, and this has {found}. Give the same features."
-                )
-            return self._array.encode(table.array)
+        """Return features of shape [len(table), *shape]."""
+        if self.array is not None:
+            return self.array.encode(_array_of(table, self.array))
         out = np.zeros((len(table), *self.shape), np.float32)
-        start = 0
-        for name, encoder in zip(self._find_columns(table), self._columns.values(), strict=True):
-            encoder.encode(table, name, out[:, start : start + encoder.width])
-            start += encoder.width
+        for (name, encoder), column in zip(self._find_columns(table), self.layout, strict=True):
+            encoder.encode(table, name, out[:, column.start : column.stop])
         return out
+
+    def check(self, table: Table) -> None:
+        """Refuse rows to score if a column has become unreadable, or lies mostly far from training.
+
+        A few such values only get a note in ``table.notes``.
+        """
+        if self.array is not None:
+            self.array.check(table, _array_of(table, self.array))
+        for name, encoder in self._find_columns(table):
+            encoder.check(table, name)
 
     def restore_image(self, x: ArrayLike) -> NDArray[np.float32]:
         """Undo `transform` for images of shape [..., C, H, W], onto the range 0 to 1."""
-        if not isinstance(self._array, ImageEncoder):
+        if not isinstance(self.array, ImageEncoder):
             raise ValueError("This preprocessor was not fitted to images.")
-        return self._array.restore(np.asarray(x))
+        return self.array.restore(np.asarray(x))
 
     def state(self) -> dict[str, Any]:
         """Return everything as JSON values. It holds statistics and categories, so is private."""
-        return {
-            "format": _FORMAT,
-            "columns": [[name, encoder.state()] for name, encoder in self._columns.items()],
-            "array": None if self._array is None else self._array.state(),
-            "description": [list(entry) for entry in self._description],
-            "notes": list(self.notes),
-        }
+        return dict(_STORED.dump_python(self, mode="json"))
 
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        """Undo `state`."""
-        if state.get("format") != _FORMAT:
+    @staticmethod
+    def from_state(state: dict[str, Any]) -> "Preprocessor":
+        """Undo `state`. What an earlier format lacks has a default that reads as it did."""
+        if state.get("format") not in (1, _FORMAT):
             raise InputError(
                 "The saved preprocessing comes from another version of flwr-vfl. Use that "
                 "version, or train again."
             )
-        return cls(
-            {name: encoder_from_state(saved) for name, saved in state["columns"]},
-            None if state["array"] is None else array_encoder_from_state(state["array"]),
-            [(name, kind, remark) for name, kind, remark in state["description"]],
-            list(state["notes"]),
-        )
+        return _STORED.validate_python(state)
 
-    def _fit_array(
-        self, array: NDArray[Any], rows: Rows, declared: Sequence[str], name: str
-    ) -> None:
-        if array.ndim == 2:
-            codes = read_codes(declared, Parser("number"), name)
-            matrix = self._array = MatrixEncoder.fit(array, rows, codes)
-            if found := [(i, code) for i, code in matrix.placeholders if code not in codes]:
-                self.notes.append(
-                    f"{len({i for i, _ in found}):,} column(s) repeat a value that is far from all "
-                    f"others, such as {spell([found[0][1]])} in x[{found[0][0]}]: read as missing, "
-                    "with a flag of its own. Declare such codes under 'placeholders'."
-                )
-            self._description = [("x", "number", f"{array.shape[1]:,} columns")]
-        else:
-            self._array = ImageEncoder.fit(array, rows)
-            self._description = [("x", "image", " x ".join(map(str, self._array.shape)))]
-
-    def _find_columns(self, table: Table) -> list[str]:
-        """Return the table's spelling of each column that was used at training."""
+    def _find_columns(self, table: Table) -> list[tuple[str, ColumnEncoder]]:
+        """Return the encoders, each with the table's spelling of its column."""
         # A column that training knew under its exact name cannot stand in for another.
-        known = {name for name, _, _ in self._description}
+        known = {name for name, _, _ in self.description}
         spare = Names((name for name in table.columns if name not in known), table.name)
-        found = {n: n if n in table.columns else spare.find(n) for n in self._columns}
+        found = {n: n if n in table.columns else spare.find(n) for n, _ in self.columns}
         if absent := [name for name, spelling in found.items() if spelling is None]:
             hint = spare.hint(absent[0])
             raise InputError(
                 f"{table.name}: the model was trained with the column{'s' * (len(absent) > 1)} "
                 f"{listing(absent)}, missing here. "
                 + (hint if hint.endswith("?") else "Export the same columns as for training.")
+                + f' For a renamed one, set rename = {{ "NEW NAME" = "{absent[0]}" }}.'
             )
-        return [spelling for spelling in found.values() if spelling is not None]
+        return [(found[name] or name, encoder) for name, encoder in self.columns]
 
 
-def _declared(table: Table, options: ReadOptions) -> dict[str, Sequence[str]]:
-    """Return the placeholders that the options declare for each column."""
-    if not isinstance(options.placeholders, dict):
-        return dict.fromkeys(table.column_names, options.placeholders)
-    names, roles = Names(table.column_names, table.name), set(map(fold, options.verbatim_columns))
-    return dict.fromkeys(table.column_names, ()) | {
-        names.require(name, "column to match the 'placeholders' entry"): codes
-        for name, codes in options.placeholders.items()
-        if fold(name) not in roles
-    }
+_STORED = TypeAdapter(Preprocessor)
 
 
-def _chosen_kinds(table: Table, options: ReadOptions) -> dict[str, ColumnKind]:
-    names = Names(table.columns, table.name)
-    other_roles = {fold(name) for name in options.verbatim_columns}
-    return {
-        names.require(name, "column to match the 'columns' entry"): kind
-        for name, kind in options.columns.items()
-        if fold(name) not in other_roles
-    }
+def _array_of(table: Table, encoder: MatrixEncoder | ImageEncoder) -> NDArray[Any]:
+    if table.array is None or not encoder.accepts(table.array):
+        found = "no array" if table.array is None else f"shape {table.array.shape[1:]}"
+        raise InputError(
+            f"{table.name}: the model was trained on an array with rows of shape "
+            f"{encoder.input_shape}, and this has {found}. Give the same features."
+        )
+    return table.array
+
+
+def _by_column(entries: dict[str, Any], key: str, names: Names, options: ReadOptions) -> Any:
+    """Return the option `key` under the table's spellings, less the id and other such columns."""
+    roles, wanted = set(map(fold, options.verbatim_columns)), f"column to match the '{key}' entry"
+    return {names.require(n, wanted): entry for n, entry in entries.items() if fold(n) not in roles}

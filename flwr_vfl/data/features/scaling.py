@@ -1,20 +1,26 @@
 """Robust scaling of numeric columns with heavy tails, infinities and missing values."""
 
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from dataclasses import astuple, dataclass, replace
+from typing import Annotated, Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
+from pydantic import PlainSerializer, PlainValidator
 
 from flwr_vfl.data.cells import Floats
 
 # No scaled value is further than this from zero.
 BOUND = 8.0
+_BEND = 7.0
 # Values within this many robust deviations of the median are left nearly linear.
 _KNEE = 3.0
 # A column that is nearly always one value is not scaled up to unit variance.
 _SMALLEST_DEVIATION = 0.02
 # Keeps squares finite.
 _LARGEST = 1e150
+_Stored = Annotated[
+    Floats, PlainValidator(lambda v: np.array(v, float)), PlainSerializer(np.ndarray.tolist)
+]
 
 
 @dataclass(frozen=True)
@@ -24,14 +30,16 @@ class Scaler:
     The centre is the median and the spread comes from the quartiles, so outliers move neither.
     The inverse hyperbolic sine is linear near zero and logarithmic far from it. A missing value
     becomes the median, and an infinite one the most extreme finite value of the training rows.
+    Beyond `bend`, values approach the bound without reaching it, so that they keep their order.
     """
 
-    centre: Floats
-    spread: Floats
-    low: Floats
-    high: Floats
-    mean: Floats
-    deviation: Floats
+    centre: _Stored
+    spread: _Stored
+    low: _Stored
+    high: _Stored
+    mean: _Stored
+    deviation: _Stored
+    bend: float = BOUND
 
     @classmethod
     def fit(cls, values: Floats) -> Self:
@@ -49,28 +57,28 @@ class Scaler:
         deviation = np.maximum(softened.std(axis=0), _SMALLEST_DEVIATION)
         # Training says nothing about a constant column, so it stays zero whatever comes later.
         deviation[low == high] = _LARGEST
-        return cls(centre, spread, low, high, softened.mean(axis=0), deviation)
+        return cls(centre, spread, low, high, softened.mean(axis=0), deviation, _BEND)
 
     @classmethod
     def join(cls, scalers: list[Self]) -> Self:
         """Return one scaler for the columns of all `scalers`, side by side."""
-        return cls(*(np.concatenate([getattr(s, f.name) for s in scalers]) for f in fields(cls)))
+        arrays: Any = map(np.concatenate, zip(*(astuple(s)[:-1] for s in scalers), strict=True))
+        return replace(cls(*arrays), bend=_BEND)
 
     def transform(self, values: Floats) -> Floats:
         """Scale `values` of shape [rows, columns]."""
         scaled = self._soften(values)
         scaled -= self.mean
         scaled /= self.deviation
-        return scaled.clip(-BOUND, BOUND, out=scaled)
+        far = np.abs(scaled) > self.bend
+        excess, room = np.abs(scaled[far]) - self.bend, BOUND - self.bend
+        scaled[far] = np.copysign(self.bend + room * excess / (room + excess), scaled[far])
+        return scaled
 
-    def state(self) -> dict[str, list[float]]:
-        """Return the statistics as JSON values."""
-        return {field.name: getattr(self, field.name).tolist() for field in fields(self)}
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        """Undo `state`."""
-        return cls(**{name: np.array(values, np.float64) for name, values in state.items()})
+    def exact(self, values: Floats, column: int = 0) -> NDArray[np.float32]:
+        """Return the features that the `values` of one column become."""
+        own = {k: v[column : column + 1] for k, v in vars(self).items() if k != "bend"}
+        return replace(self, **own).transform(values[:, None])[:, 0].astype(np.float32)
 
     def _soften(self, values: Floats) -> Floats:
         if not np.isfinite(values).all():

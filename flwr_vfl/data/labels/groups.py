@@ -1,5 +1,6 @@
 """Cutting the label holder's columns into a few groups each, for scores by group."""
 
+from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -7,18 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flwr_vfl.data import cells
-from flwr_vfl.data.cells import Column, Floats, Rows
+from flwr_vfl.data.cells import Floats, Rows
 from flwr_vfl.data.table import Table
 from flwr_vfl.data.values.conventions import Conventions
-from flwr_vfl.data.values.dates import read_dates
 from flwr_vfl.data.values.numbers import read_numbers
+from flwr_vfl.data.values.parsing import Parser
+from flwr_vfl.data.values.recognition import recognise
 from flwr_vfl.errors import InputError
 
 # A value that fewer rows share gives no reliable score, and could name a person.
 FEWEST_ROWS = 30
 OTHER, MISSING = "(other)", "(missing)"
 _MOST_GROUPS, _FEW_NUMBERS, _RANGES = 100, 12, 5
-_PROBED = 200
 
 
 class Groups(NamedTuple):
@@ -33,34 +34,14 @@ def group_column(table: Table, name: str, rows: Rows, kind: str | None = None) -
 
     `kind` is how the settings say to read the column, if they do.
     """
-    column = cells.take(table.columns[name], rows)
-    if kind != "category" and (found := _quantities(table, name, rows, column)):
-        return _ranges(*found)
-    words, codes = cells.distinct(column)
-    return _categories(words, codes)
-
-
-def _quantities(table: Table, name: str, rows: Rows, column: Column) -> tuple[Floats, bool] | None:
-    """Return the values and whether they are dates, if the column has more than a few."""
-    if isinstance(column, np.ndarray):
-        values, is_date = column, False
-    else:
-        words, codes = cells.distinct(column)
-        probe = words[:_PROBED].filter(~cells.is_missing(words[:_PROBED]))
-        is_date = 2 * np.isfinite(read_dates(probe.to_pylist(), "dmy")).sum() > len(probe)
-        file = Conventions(table, rows)
-        try:
-            if is_date:
-                order = table.date_order or file.date_order(name) or "dmy"
-                values = read_dates(words.to_pylist(), order)[codes]
-            elif 2 * read_numbers(probe).valid.sum() > len(probe):
-                values = read_numbers(words).values(file.decimal(name) or ".")[codes]
-            else:
-                return None
-        except InputError:
-            # The column may be one that training ignores, so an ambiguous one is no error.
-            return None
-    return (values, is_date) if len(np.unique(values[np.isfinite(values)])) > _FEW_NUMBERS else None
+    column = table.columns[name].take(rows)
+    # The column may be one that training ignores, so an ambiguous one is no error.
+    with suppress(InputError):
+        if kind != "category" and (found := recognise(column)) in ("number", "date"):
+            values = Parser.fit(found, Conventions(table, rows), name).parse(table, name, rows)
+            if len(np.unique(values[np.isfinite(values)])) > _FEW_NUMBERS:
+                return _ranges(values, found == "date")
+    return _categories(*cells.distinct(column))
 
 
 def _ranges(values: Floats, is_date: bool) -> Groups:

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from flwr_vfl.data import cells
 from flwr_vfl.data.cells import Floats, Rows
+from flwr_vfl.data.ids import KEY_PART
 from flwr_vfl.data.labels.split_column import read_split_column
 from flwr_vfl.data.labels.target import Target
-from flwr_vfl.data.labels.target_checks import check_varies, class_notes, leak_notes
+from flwr_vfl.data.labels.target_checks import check_varies, class_notes, leak_notes, person_notes
 from flwr_vfl.data.labels.targets import is_labelled, read_target
 from flwr_vfl.data.labels.weights import read_weights
 from flwr_vfl.data.names import Names, fold, quote
@@ -26,7 +27,6 @@ from flwr_vfl.data.sources.reading import is_dataset, is_pandas, read_table
 from flwr_vfl.data.sources.sheet import build_table
 from flwr_vfl.data.table import Table
 from flwr_vfl.data.values.parsing import Parser
-from flwr_vfl.data.values.placeholders import read_codes
 from flwr_vfl.errors import InputError
 
 __all__ = ["Labels", "Target", "check_matched", "read_labels"]
@@ -36,26 +36,13 @@ __all__ = ["Labels", "Target", "check_matched", "read_labels"]
 class Labels:
     """The labelled rows, sorted by id so that their order says nothing about the target.
 
-    Attributes
-    ----------
-    ids, written_ids : ndarray of str
-        As in `Table`.
-    values : ndarray
-        Class indices, int64 of shape [n], or raw regression targets, float64 of shape [n, t].
-    split : ndarray of int8, optional
-        `TRAIN`, `VALIDATION` or `TEST` for each row, if a column says so.
-    features : Table, optional
-        The label holder's other columns, in the order of `ids`.
-    table : Table
-        The same, even if there is no such column.
-    unlabelled : int
-        How many rows were left out for lack of a label.
-    notes : list of str
-        What the owner should know about the file and the target.
-    weights : ndarray, optional
-        Each row's weight, above zero. Rows of weight zero are left out.
-    dates : ndarray, optional
-        Each row's date in days since 1970, if the split column holds dates.
+    `values` are class indices, int64 ``[n]``, or raw regression targets, float64 ``[n, t]``.
+    `table` has the label holder's other columns, and so has `features` unless all are ignored.
+    `unlabelled` counts the rows left out for lack of a label.
+
+    The rest is None unless the options name a column for it: each row's `split` (`TRAIN`,
+    `VALIDATION` or `TEST`) or else its `dates` in days since 1970, its `weights`, which are above
+    zero, and its `groups` as text. A row without a group is one of its own.
     """
 
     name: str
@@ -70,27 +57,16 @@ class Labels:
     notes: list[str]
     weights: Floats | None = None
     dates: Floats | None = None
+    groups: NDArray[np.object_] | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
 
 
 def read_labels(source: object, options: LabelOptions, *, name: str = "the labels") -> Labels:
-    """Read the label holder's file.
-
-    Parameters
-    ----------
-    source : path, DataFrame, Series, array or (ids, array)
-        A Series has its ids in its index, and the ids of a bare array are its row numbers.
-    options : LabelOptions
-    name : str
-        What messages call a source that is not a file.
-    """
-    if (
-        isinstance(source, str | os.PathLike)
-        or is_pandas(source, "DataFrame")
-        or is_dataset(source)
-    ):
+    """Read what `read_table` reads, or a Series, whose index has the ids."""
+    is_path = isinstance(source, str | os.PathLike)
+    if is_path or is_pandas(source, "DataFrame") or is_dataset(source):
         table = read_table(source, options, name=name)
         if table.array is not None:
             raise InputError(f"{table.name}: labels need named columns. Save them as CSV.")
@@ -101,34 +77,38 @@ def read_labels(source: object, options: LabelOptions, *, name: str = "the label
         names, targets = Names(table.columns, name), list(table.columns)
     rows = _labelled_rows(table, targets, options)
     unlabelled, used = len(table) - len(rows), set(targets)
-    weights = split = dates = None
+    weights = split = dates = groups = None
     if options.weight is not None:
         used.add(column := names.require(options.weight, "weight column"))
         rows, weights = read_weights(table, column, rows)
     target, values = read_target(table, targets, rows, options)
     if options.split_column is not None:
         used.add(column := names.require(options.split_column, "split column"))
-        split, dates = read_split_column(table, column, rows)
+        split, dates = read_split_column(table, column, rows, options)
+    parts = _id_parts(table, rows, options)
+    if options.group in parts:
+        groups = parts[options.group].to_numpy(zero_copy_only=False)
+    elif options.group is not None:
+        used.add(column := names.require(options.group, "group column"))
+        text = pc.utf8_trim_whitespace(cells.as_text(table.columns[column].take(rows)))
+        groups, alone = text.to_numpy(zero_copy_only=False), cells.is_missing(text)
+        groups[alone] = " " + table.ids[rows[alone]]
 
-    _check_kinds(names, table.name, options)
+    for column in options.columns:
+        if fold(column) not in map(fold, options.verbatim_columns) and names.find(column) is None:
+            raise InputError(
+                f"{table.name}: 'columns' names {quote(column)}, and there is no such column. If "
+                f"it is a party's, set 'columns' among that party's keys. {names.hint(column)}"
+            )
     others = {name: column for name, column in table.columns.items() if name not in used}
     own = replace(table, columns=others, notes=[]).take(rows)
     ignored = {names.find(name) or "" for name, kind in options.columns.items() if kind == "ignore"}
     notes = table.notes + leak_notes(own, target, values, ignored)
-    return Labels(
-        name=table.name,
-        ids=own.ids,
-        written_ids=own.written_ids,
-        target=target,
-        values=values,
-        split=split,
-        features=own if set(others) - ignored else None,
-        table=own,
-        unlabelled=unlabelled,
-        notes=notes,
-        weights=weights,
-        dates=dates,
-    )
+    if groups is None and split is None:
+        notes += person_notes(own.columns | parts, target, values)
+    features = own if set(others) - ignored else None
+    read = target, values, split, features, own, unlabelled, notes
+    return Labels(table.name, own.ids, own.written_ids, *read, weights, dates, groups)
 
 
 def check_matched(
@@ -153,14 +133,12 @@ def check_matched(
     return notes
 
 
-def _check_kinds(names: Names, source: str, options: LabelOptions) -> None:
-    roles = {fold(name) for name in options.verbatim_columns}
-    for name in options.columns:
-        if fold(name) not in roles and names.find(name) is None:
-            raise InputError(
-                f"{source}: 'columns' names {quote(name)}, and there is no such column. If it is a "
-                f"party's, set 'columns' among that party's keys. {names.hint(name)}"
-            )
+def _id_parts(table: Table, rows: Rows, options: LabelOptions) -> dict[str, cells.Text]:
+    """Return the columns of an id that has several, such as a patient and a visit."""
+    if len(options.id_columns) == 1:
+        return {}
+    parts = zip(*map(KEY_PART.findall, table.ids[rows]), strict=False)
+    return dict(zip(options.id_columns, map(pa.array, parts), strict=False))
 
 
 def _bare_labels(source: Any, options: LabelOptions, name: str) -> Table:
@@ -189,9 +167,11 @@ def _labelled_rows(table: Table, targets: list[str], options: LabelOptions) -> R
     """Return the rows that have every target, in the order of their ids."""
     labelled = np.ones(len(table), bool)
     for name in targets:
-        coded = _is_placeholder(table, name, options)
+        parser, coded = Parser("number", table.decimal), np.zeros(len(table), bool)
+        if codes := parser.placeholders(options, name, table.name):
+            coded = np.isin(parser.parse(table, name), codes)
         labelled &= is_labelled(table, name) & ~coded
-        left = cells.take(table.columns[name], np.flatnonzero(labelled))
+        left = table.columns[name].take(np.flatnonzero(labelled))
         if coded.any() and len(cells.distinct(left)[0]) < 2:
             raise InputError(
                 f"{table.name}: without its placeholders, '{name}' has at most one value. If they "
@@ -208,13 +188,3 @@ def _labelled_rows(table: Table, targets: list[str], options: LabelOptions) -> R
         )
     order: Rows = pc.sort_indices(pa.array(table.ids, pa.large_string())).to_numpy().astype(np.intp)
     return order[labelled[order]]
-
-
-def _is_placeholder(table: Table, name: str, options: LabelOptions) -> cells.Mask:
-    declared = options.placeholders
-    if isinstance(declared, dict):
-        declared = {fold(column): codes for column, codes in declared.items()}.get(fold(name), ())
-    if not declared:
-        return np.zeros(len(table), bool)
-    parser = Parser("number", table.decimal)
-    return np.isin(parser.parse(table, name), read_codes(declared, parser, table.name))

@@ -7,6 +7,7 @@ from flwr_vfl.data import cells
 from flwr_vfl.data.cells import Floats, Rows
 from flwr_vfl.data.labels.splitting import TEST, TRAIN, VALIDATION
 from flwr_vfl.data.names import quote
+from flwr_vfl.data.options import ReadOptions
 from flwr_vfl.data.table import Table
 from flwr_vfl.data.values.dates import read_dates
 from flwr_vfl.data.values.parsing import Parser
@@ -18,13 +19,14 @@ _PARTS = {
     **dict.fromkeys(("test", "testing", "holdout"), TEST),
 }
 _YEAR_OR_MONTH = r"^\s*(19|20)\d\d(0[1-9]|1[0-2])?\s*$"
+_LONGEST_PAUSE = 20 * 365
 
 
 def read_split_column(
-    table: Table, name: str, rows: Rows
+    table: Table, name: str, rows: Rows, options: ReadOptions
 ) -> tuple[NDArray[np.int8], None] | tuple[None, Floats]:
     """Return the part of each of `rows` and None, or None and its date in days since 1970."""
-    words, codes = cells.distinct(cells.take(table.columns[name], rows))
+    words, codes = cells.distinct(table.columns[name].take(rows))
     split = np.array([_PARTS.get(key, -1) for key in cells.category_keys(words)], np.int8)[codes]
     unread, wanted = split < 0, "train, validation or test"
     if unread.all():
@@ -35,7 +37,7 @@ def read_split_column(
             starts[short] = read_dates([f"{d[:4]}-{d[4:] or '01'}-01" for d in digits], "ymd")
             days = np.where(short[codes], starts[codes], days)
         if not (unread := np.isnan(days)).any():
-            return None, days
+            return None, _without_placeholders(table, name, rows, days, options)
         wanted = f"{wanted}, or else a date," if unread.all() else "a date such as 2024-01-31"
     if unread.any():
         first = np.flatnonzero(unread)[rows[unread].argmin()]
@@ -46,3 +48,18 @@ def read_split_column(
     if not (split == TRAIN).any():
         raise InputError(f"{table.name}: no row says train in '{name}'. Mark the training rows.")
     return split, None
+
+
+def _without_placeholders(
+    table: Table, name: str, rows: Rows, days: Floats, options: ReadOptions
+) -> Floats:
+    """Move dates such as 9999-12-31, declared or decades from the rest, to the first real one."""
+    distinct = np.setdiff1d(days, Parser("date").placeholders(options, name, table.name))
+    eras = np.split(distinct, 1 + np.flatnonzero(np.diff(distinct) > _LONGEST_PAUSE))
+    real = max(eras, key=len)
+    if (undated := ~np.isin(days, real)).any():
+        table.note(
+            f"{table.cell(name, rows[undated.argmax()])} stands for no date. The "
+            f"{undated.sum():,} such rows are training rows."
+        )
+    return np.where(undated, real.min(initial=days.max()), days)

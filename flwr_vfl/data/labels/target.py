@@ -6,14 +6,9 @@ from typing import Any, Literal, Self
 
 @dataclass(frozen=True)
 class Target:
-    """The thing to predict.
+    """The thing to predict. Only a regression has several `columns`.
 
-    Attributes
-    ----------
-    columns : tuple of str
-        The target's columns. Only a regression has several.
-    classes : tuple of str
-        The classes in the user's spelling. A binary target's positive class is the second.
+    `classes` are in the user's spelling, and a binary target's positive class is the second.
     """
 
     kind: Literal["binary", "multiclass", "regression"]

@@ -1,5 +1,7 @@
 """Reading the target: the task, the classes and each labelled row's value."""
 
+import re
+import unicodedata
 from collections import Counter
 from typing import Any
 
@@ -17,10 +19,12 @@ from flwr_vfl.data.table import Table
 from flwr_vfl.data.values.conventions import Conventions
 from flwr_vfl.data.values.numbers import read_numbers
 from flwr_vfl.data.values.parsing import Parser
+from flwr_vfl.data.values.units import find_units, without_units
 from flwr_vfl.errors import InputError
 
 # Whole numbers with at most this many values are taken for classes.
 _FEW_VALUES = 20
+_JOINT = re.compile(r"(?<=[^\W\d_])[-_](?=[^\W\d_])")
 
 
 def is_labelled(table: Table, name: str) -> Mask:
@@ -41,14 +45,16 @@ def read_target(
     table: Table, names: list[str], rows: Rows, options: LabelOptions
 ) -> tuple[Target, NDArray[Any]]:
     """Return the target, and its value in each of the labelled `rows`."""
-    if len(names) > 1 and options.task not in ("auto", "regression"):
-        raise InputError(
-            f"{table.name}: only a regression can have several targets. Name one target column."
-        )
-    task = "regression" if len(names) > 1 else options.task
+    bare, task = table, "regression" if len(names) > 1 else options.task
+    for name in names:
+        # Several units cannot be compared, so they stay on, to be refused.
+        units = find_units(table.columns[name].take(rows))
+        bare = without_units(bare, name, units if len(units) == 1 else ())[0]
+    if len(names) > 1:
+        _check_several(bare, names, rows, options)
     values: NDArray[Any]
-    if task == "regression" or (task == "auto" and _is_quantity(table, names[0], rows)):
-        values = np.column_stack([_quantities(table, name, rows) for name in names])
+    if task == "regression" or (task == "auto" and _is_quantity(bare, names[0], rows)):
+        values = np.column_stack([_quantities(bare, name, rows) for name in names])
         target = Target("regression", tuple(names))
     else:
         target, values = _classes(table, names[0], rows, options)
@@ -64,13 +70,29 @@ def read_target(
     return target, values
 
 
+def _check_several(table: Table, names: list[str], rows: Rows, options: LabelOptions) -> None:
+    """Refuse several targets unless they are quantities."""
+    words = [cells.distinct(table.columns[name].take(rows))[0] for name in names]
+    has_words = any(read_numbers(own).valid.mean() <= 0.5 for own in words)
+    are_flags = options.task == "auto" and all(len(own) <= 2 < len(rows) for own in words)
+    if has_words or are_flags or options.task not in ("auto", "regression"):
+        others = ", ".join(f'"{name}" = "ignore"' for name in names[1:])
+        raise InputError(
+            f"{table.name}: only a regression can have several targets. Train a model for each of "
+            f'{listing(names)}, such as with target = "{names[0]}" and columns = {{ {others} }}, '
+            "which keeps the others from being features."
+        )
+
+
 def _is_quantity(table: Table, name: str, rows: Rows) -> bool:
-    words, codes = cells.distinct(cells.take(table.columns[name], rows))
+    words, codes = cells.distinct(table.columns[name].take(rows))
     numbers = read_numbers(words).values(".")
     values = np.unique(numbers[~np.isnan(numbers)])
     if np.isnan(numbers).any():
-        # A stray word among measurements is reported, and does not make them classes.
-        return len(values) > _FEW_VALUES and np.isnan(numbers[codes]).mean() < 0.5
+        # A stray word or a second unit among measurements is reported, and makes no classes.
+        return (len(values) > _FEW_VALUES and np.isnan(numbers[codes]).mean() < 0.5) or (
+            len(words) > _FEW_VALUES and len(find_units(words)) > 1
+        )
     if len(values) <= 2:
         return False
     if (values != np.floor(values)).any():
@@ -91,12 +113,12 @@ def _is_quantity(table: Table, name: str, rows: Rows) -> bool:
 
 
 def _quantities(table: Table, name: str, rows: Rows) -> Floats:
-    parser = Parser("number", Conventions(table, rows).decimal(name))
+    parser = Parser.fit("number", Conventions(table, rows), name)
     values = parser.parse(table, name, rows)
     if stray := parser.strays(table, name, values, rows):
         raise InputError(
-            f"{table.name}: {stray}. A regression target must be numbers: correct the cell or "
-            'empty it, or set task = "multiclass" if these are classes.'
+            f"{table.name}: {stray}. A regression target must be numbers in one unit: correct "
+            'the cell or empty it, or set task = "multiclass" if these are classes.'
         )
     if not np.isfinite(values).all():
         raise InputError(
@@ -114,7 +136,7 @@ def _quantities(table: Table, name: str, rows: Rows) -> Floats:
 def _classes(
     table: Table, name: str, rows: Rows, options: LabelOptions
 ) -> tuple[Target, NDArray[np.int64]]:
-    text, codes = cells.distinct(cells.take(table.columns[name], rows))
+    text, codes = cells.distinct(table.columns[name].take(rows))
     text = _merged(text, table, name, options.merge_labels)
     keys = _class_keys(text)
     spellings: dict[str, Counter[str]] = {}
@@ -148,8 +170,10 @@ def _merged(text: cells.Text, table: Table, name: str, merges: dict[str, str]) -
 
 
 def _class_keys(text: cells.Text) -> list[str]:
-    words = [word.strip() for word in text.to_pylist()]
-    keys = cells.category_keys(text)
+    # Letter width, a final full stop and a hyphen for a space make no other class.
+    words = [unicodedata.normalize("NFKC", word).strip() for word in text.to_pylist()]
+    words = [_JOINT.sub(" ", re.sub(r"(?<=\w)[.。]$", "", word)) for word in words]
+    keys = cells.category_keys(pa.array(words, pa.string()))
     # Single letters keep their case: a letter recogniser has both "a" and "A".
     letters = sum(len(word) == 1 and word.isalpha() for word in words) > 4
     return [

@@ -22,9 +22,11 @@ _SAMPLE_BYTES = 500_000
 def read_delimited(path: Path, options: ReadOptions, name: str) -> Sheet:
     """Read a text file, gzipped or not."""
     limits = Limits(name, options)
-    text, is_guess = _decode(_content(path, limits), options.encoding, name)
-    content = text.encode()
-    del text
+    limits.size(path.stat().st_size)
+    if (content := path.read_bytes()).startswith(b"\x1f\x8b"):
+        limits.gzipped(path)
+        content = gzip.decompress(content)
+    content, is_guess = _as_utf_8(content, options.encoding, name)
     end = next(re.compile(rb"[^\r\n]*").finditer(content, _SAMPLE_BYTES)).end()
     limits.line(end - _SAMPLE_BYTES)
     dialect = detect_dialect(content[: end + 1].decode().lstrip("\ufeff"), options, name)
@@ -44,19 +46,11 @@ def read_delimited(path: Path, options: ReadOptions, name: str) -> Sheet:
     return sheet
 
 
-def _content(path: Path, limits: Limits) -> bytes:
-    limits.size(path.stat().st_size)
-    if (content := path.read_bytes()).startswith(b"\x1f\x8b"):
-        limits.gzipped(path)
-        return gzip.decompress(content)
-    return content
-
-
-def _decode(content: bytes, encoding: str | None, name: str) -> tuple[str, bool]:
+def _as_utf_8(content: bytes, encoding: str | None, name: str) -> tuple[bytes, bool]:
     """Return the text, and whether nothing but a failure of UTF-8 speaks for its encoding."""
     if encoding is not None:
         try:
-            return content.decode(encoding), False
+            return content.decode(encoding).encode(), False
         except UnicodeError:
             raise InputError(
                 f"{name}: it is not valid {encoding} text. Save it as UTF-8, or correct the option "
@@ -73,4 +67,4 @@ def _decode(content: bytes, encoding: str | None, name: str) -> tuple[str, bool]
             "encoding with the option 'encoding', or use Parquet, Excel (.xlsx) or .npz.",
             key="encoding",
         )
-    return text, found == "cp1252"
+    return text.encode(), found == "cp1252"

@@ -17,20 +17,11 @@ _SEPARATORS = ",;\t|"
 
 @dataclass(frozen=True)
 class Dialect:
-    """How a text file is laid out.
+    """How a text file is laid out. Lines are counted from 1.
 
-    Attributes
-    ----------
-    headers : list of str
-        The header's cells, up to the last that has a name.
-    header_line, last_header_line : int
-        The lines on which the header starts and ends, counted from 1.
-    titles : int
-        How many rows above the header are not blank.
-    width : int
-        How many cells most rows have, counting empty ones after a trailing separator.
-    padded : bool
-        Whether cells in general have spaces around them.
+    `headers` end at the last cell that has a name, and `width` is how many cells most rows have,
+    with empty ones after a trailing separator. `titles` counts the filled rows above the header.
+    A file is `padded` if its cells in general have spaces around them.
     """
 
     separator: str

@@ -91,6 +91,8 @@ def to_column(values: Any, verbatim: bool) -> Column | None:
     if isinstance(values, pa.ChunkedArray):
         values = values.combine_chunks()
     kind = values.type
+    if str(getattr(kind, "value_type", "")).endswith("string") and not verbatim:
+        return pc.binary_join(values.cast(pa.list_(pa.string())), "|").fill_null("")
     if pa.types.is_duration(kind):
         per_second = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[kind.unit]
         return values.cast(pa.int64()).to_numpy(zero_copy_only=False) / per_second

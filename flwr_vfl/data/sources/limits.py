@@ -8,8 +8,6 @@ from pathlib import Path
 from flwr_vfl.data.options import ReadOptions
 from flwr_vfl.errors import InputError
 
-_CHARACTERS_PER_CELL = 100
-
 
 @dataclass(frozen=True)
 class Limits:
@@ -20,32 +18,24 @@ class Limits:
 
     def rows(self, count: int) -> None:
         """Refuse more than ``max_rows`` rows."""
-        if count > self.options.max_rows:
-            raise self._refusal(f"it has more than {self.options.max_rows:,} rows", "max_rows")
+        self._check(count, "max_rows", "it has more than {} rows")
 
     def columns(self, count: int) -> None:
         """Refuse more than ``max_columns`` columns."""
-        if count > self.options.max_columns:
-            cause = f"it has more than {self.options.max_columns:,} columns"
-            raise self._refusal(cause, "max_columns")
+        self._check(count, "max_columns", "it has more than {} columns")
 
     def cell(self, length: int, place: str) -> None:
         """Refuse a cell, at `place`, of more than ``max_cell_length`` characters."""
-        if length > self.options.max_cell_length:
-            cause = f"a cell on {place} has more than {self.options.max_cell_length:,} characters"
-            raise self._refusal(cause, "max_cell_length")
+        self._check(length, "max_cell_length", f"a cell on {place} has more than {{}} characters")
 
     def line(self, length: int) -> None:
-        """Refuse a line that is longer than the limits on columns and on one cell explain."""
-        longest = self.options.max_cell_length + self.options.max_columns * _CHARACTERS_PER_CELL
-        if length > longest:
-            raise self._refusal(f"a line has more than {longest:,} characters", "max_cell_length")
+        """Refuse a line that is longer than one long cell and 100 characters for each column."""
+        excess = length - 100 * self.options.max_columns
+        self._check(excess, "max_cell_length", "a line has more than {} characters")
 
     def size(self, count: int) -> None:
         """Refuse more than ``max_megabytes`` of unpacked data, given in bytes."""
-        if count > self.options.max_megabytes * 10**6:
-            cause = f"it holds more than {self.options.max_megabytes:,} MB once unpacked"
-            raise self._refusal(cause, "max_megabytes")
+        self._check(count / 10**6, "max_megabytes", "it holds more than {} MB once unpacked")
 
     def archive(self, path: Path) -> None:
         """Refuse a zip archive by its declared size, which `zipfile` never reads beyond."""
@@ -58,7 +48,7 @@ class Limits:
             while stream.read(2**24):
                 self.size(stream.tell())
 
-    def _refusal(self, cause: str, key: str) -> InputError:
-        return InputError(
-            f"{self.name}: {cause}. If that is intended, raise the limit '{key}'.", key=key
-        )
+    def _check(self, count: float, key: str, cause: str) -> None:
+        if count > (limit := getattr(self.options, key)):
+            fix = f"If that is intended, raise the limit '{key}'."
+            raise InputError(f"{self.name}: {cause.format(f'{limit:,}')}. {fix}", key=key)

@@ -33,20 +33,10 @@ _DAMAGE = (OSError, EOFError, zlib.error, zipfile.BadZipFile, pa.ArrowException,
 
 
 def read_table(source: object, options: ReadOptions, *, name: str = "") -> Table:
-    """Read one side's rows.
+    """Read a path, a DataFrame, (ids, array), an array, a tensor, or a Dataset.
 
-    Parameters
-    ----------
-    source : path, DataFrame, (ids, array), array, tensor, or a Dataset of torch or Hugging Face
-        A file's format is told from its content. The ids of a bare array are its row numbers.
-    options : ReadOptions
-    name : str
-        What messages call a source that is not a file.
-
-    Raises
-    ------
-    InputError
-        If the source cannot be read, is ambiguous, or has missing or repeated ids.
+    A file's format is told from its content. The ids of a bare array are its row numbers. Messages
+    call a source that is not a file `name`.
     """
     if isinstance(source, str | os.PathLike):
         return _read_file(Path(source).expanduser(), options, str(source))

@@ -19,18 +19,16 @@ from flwr_vfl.errors import InputError
 BLOCK_BYTES = 4_000_000
 # With the byte order mark of a second export, and the mark that ends a DOS file.
 _PADDING = ' \t\xa0"\ufeff\x1a'
+_Parsed = tuple[list[ColumnBuilder], Rows]
 
 
-def parse_records(
-    content: bytes, dialect: Dialect, limits: Limits
-) -> tuple[list[ColumnBuilder], Rows]:
+def parse_records(content: bytes, dialect: Dialect, limits: Limits) -> _Parsed:
     """Return the columns of the UTF-8 `content`, and the line on which each row starts.
 
     Blank rows, comments and repetitions of the header are left out. Rows may be out of order.
     """
-    header = re.match(rb"(?:[^\r\n]*+(?:\r\n?|\n|\Z)){%d}" % dialect.last_header_line, content)
-    assert header is not None
-    start, mark = header.end(), re.escape(dialect.separator.encode())
+    header = rb"(?:[^\r\n]*+(?:\r\n?|\n|\Z)){%d}" % dialect.last_header_line
+    start, mark = next(re.finditer(header, content)).end(), re.escape(dialect.separator.encode())
     if mark == rb"\ " or (dialect.padded and re.search(rb'[%b\n] +"' % mark, content)):
         # Arrow sees no quote behind padding, and takes each space of a run for a separator.
         padding = rb'(?<![^%b\r\n]) *+("(?:[^"]|"")*+")?' % mark
@@ -58,7 +56,7 @@ class _Records:
         self._mended: dict[int, str] = {}
         self.ragged: Any = None
 
-    def parse(self, size: int) -> tuple[list[ColumnBuilder], Rows]:
+    def parse(self, size: int) -> _Parsed:
         dialect, options = self._dialect, self._limits.options
         flags = verbatim_flags(dialect.headers, options)
         builders = [ColumnBuilder(verbatim, options.decimal) for verbatim in flags]

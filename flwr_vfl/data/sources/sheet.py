@@ -28,13 +28,7 @@ _TOTAL = re.compile(
 
 @dataclass
 class Sheet:
-    """Columns under their headers, the id among them. The other fields are as in `Table`.
-
-    Attributes
-    ----------
-    padded : bool
-        Whether the file pads its cells in general, so that padding is no part of an id.
-    """
+    """Columns under their headers, the id among them. The other fields are as in `Table`."""
 
     name: str
     headers: list[str]
@@ -42,7 +36,7 @@ class Sheet:
     lines: Rows
     unit: str = "row"
     separator: str = ""
-    padded: bool = False
+    padded: bool = False  # If cells in general are, padding is no part of an id.
     guessed_encoding: bool = False
     notes: list[str] = field(default_factory=list)
 
@@ -50,11 +44,18 @@ class Sheet:
 def verbatim_flags(headers: Sequence[str], options: ReadOptions) -> list[bool]:
     """Tell which columns must keep their spelling. An unnamed first one may be the id."""
     wanted = {fold(name) for name in options.verbatim_columns}
-    return [fold(name) in wanted or not (index or tidy(name)) for index, name in enumerate(headers)]
+    names = _renamed(headers, options)
+    return [fold(name) in wanted or not (index or name) for index, name in enumerate(names)]
+
+
+def _renamed(headers: Sequence[str], options: ReadOptions) -> list[str]:
+    renames = {fold(name): new for name, new in options.rename.items()}
+    return [renames.get(fold(header), tidy(header)) for header in headers]
 
 
 def build_table(sheet: Sheet, options: ReadOptions) -> Table:
     """Take the ids out of `sheet`, and check them and the limits."""
+    sheet.headers = _renamed(sheet.headers, options)
     if not {fold(name) for name in options.id_columns} & set(map(fold, sheet.headers)):
         check_layout(sheet.name, sheet.headers, sheet.columns, sheet.separator)
     columns = _named_columns(sheet)
@@ -90,8 +91,7 @@ def build_table(sheet: Sheet, options: ReadOptions) -> Table:
 def _named_columns(sheet: Sheet) -> dict[str, Column]:
     """Key the columns by name. The first that has cells is ``""`` if it has no name."""
     columns: dict[str, Column] = {}
-    for position, (header, column) in enumerate(zip(sheet.headers, sheet.columns, strict=True), 1):
-        name = tidy(header)
+    for position, (name, column) in enumerate(zip(sheet.headers, sheet.columns, strict=True), 1):
         if not name:
             absent = np.isnan if isinstance(column, np.ndarray) else cells.is_missing
             if absent(column).all():

@@ -52,8 +52,8 @@ class Conventions:
         if table.separator == "," or ("." in cell and table.separator != ";"):
             return "."
         raise InputError(
-            f"{table.name}: {quote(cell)} in column '{name}' on {table.place(row)} could have "
-            'decimals or thousands. Set decimal = "." or decimal = "," to name the decimal mark.',
+            f"{table.name}: {table.cell(name, row)} could have decimals or thousands. Set "
+            'decimal = "." or decimal = "," to name the decimal mark.',
             key="decimal",
         )
 
@@ -83,7 +83,7 @@ class Conventions:
         return list(words[:: 1 + len(words) // _DISTINCT_DATES].to_pylist())
 
     def _shown_mark(self, column: Column) -> DecimalMark | None:
-        column = cells.take(column, self.rows[:: 1 + len(self.rows) // _ROWS_PER_COLUMN])
+        column = column.take(self.rows[:: 1 + len(self.rows) // _ROWS_PER_COLUMN])
         if isinstance(column, np.ndarray):
             # Only a text file writes its numbers with a mark.
             return "." if self.table.separator and (column > np.floor(column)).any() else None

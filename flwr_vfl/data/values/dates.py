@@ -17,7 +17,7 @@ _MONTHS = {
 }
 _ISO = re.compile(r"\d{4}-\d\d-\d\d|\d{8}(?:T|$)")
 _TIME = re.compile(
-    r"(?:[ ,]+|t)(?:at )?(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))? ?(?:([ap])\.?m\.?)? ?"
+    r"(?:[ ,]+|t)(?:at )?(\d{1,4}):([0-5]\d)(?::(\d\d(?:[.,]\d+)?))? ?(?:([ap])\.?m\.?)? ?"
     r"(?:z|utc|gmt)? ?(?:([+-])(\d\d):?(\d\d)?)?$"
 )
 _WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ")
@@ -37,6 +37,12 @@ def read_dates(words: list[str], order: DateOrder) -> Floats:
     return np.array([_read(word.strip(), order) for word in words], np.float64)
 
 
+def read_times(words: list[str]) -> Floats:
+    """Return times of day such as ``3:05 PM``, or durations such as ``36:00``, in days, or NaN."""
+    clocks = (_TIME.fullmatch(f" {word.strip().lower()}") for word in words)
+    return np.array([_seconds(clock) / 86400 if clock else np.nan for clock in clocks], np.float64)
+
+
 def _read(word: str, order: DateOrder) -> float:
     if not 6 <= len(word) <= 60:
         return np.nan
@@ -48,6 +54,8 @@ def _read(word: str, order: DateOrder) -> float:
             pass
     word = _WEEKDAY.sub("", " ".join(word.lower().split()))
     clock = _TIME.search(word)
+    if clock and int(clock[1]) > 24:
+        return np.nan
     try:
         year, month, day = _parts(word[: clock.start()] if clock else word, order)
         # Two-digit years follow the POSIX rule: 69 is 1969, and 68 is 2068.
@@ -80,8 +88,6 @@ def _parts(word: str, order: DateOrder) -> tuple[str, str, str]:
 
 def _seconds(clock: re.Match[str]) -> float:
     hours, minutes, seconds, half, sign, zone_hours, zone_minutes = clock.groups()
-    if int(hours) > 24 or int(minutes) > 59:
-        raise ValueError(clock[0])
     hour = int(hours) % 12 + 12 * (half == "p") if half else int(hours)
     zone = int(zone_hours or 0) * 60 + int(zone_minutes or 0)
     minute = hour * 60 + int(minutes) + (zone if sign == "-" else -zone)

@@ -1,43 +1,52 @@
 """Turning a column into numbers the way that was chosen at training, and reporting bad cells."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Self
 
 import numpy as np
+import pyarrow as pa
 
 from flwr_vfl.data import cells
 from flwr_vfl.data.cells import Column, Floats, Rows
-from flwr_vfl.data.names import quote
-from flwr_vfl.data.options import DateOrder, DecimalMark
+from flwr_vfl.data.names import fold, quote
+from flwr_vfl.data.options import DateOrder, DecimalMark, ReadOptions
 from flwr_vfl.data.table import Table
 from flwr_vfl.data.values.conventions import Conventions
-from flwr_vfl.data.values.dates import STARTS_WITH_DAY_OR_MONTH, read_dates
+from flwr_vfl.data.values.dates import STARTS_WITH_DAY_OR_MONTH, read_dates, read_times
 from flwr_vfl.data.values.numbers import Readings, read_numbers
 from flwr_vfl.errors import InputError
 
-_NOUNS = {"number": "a number", "boolean": "true or false", "date": "a date"}
+NOUNS = {"number": "a number", "boolean": "true or false", "date": "a date", "time": "a time"}
 
 
 @dataclass(frozen=True)
 class Parser:
-    """How one column's cells become numbers: a date is days since 1970, a boolean 0 or 1.
+    """How one column's cells become numbers: dates and times are days, a boolean 0 or 1.
 
-    Attributes
-    ----------
-    decimal, order
-        How to read a cell that could be read in two ways. None if training showed no way.
+    `decimal` and `order` settle a cell that could be read in two ways, if training showed how.
     """
 
-    kind: Literal["number", "boolean", "date"]
+    kind: str
     decimal: DecimalMark | None = None
     order: DateOrder | None = None
 
+    @classmethod
+    def fit(cls, kind: str, file: Conventions, name: str, order: DateOrder | None = None) -> Self:
+        """Return the parser for the column `name`, with the decimal mark or order that it shows."""
+        if kind == "date":
+            return cls(kind, order=order or file.table.date_order or file.date_order(name))
+        return cls(kind, file.decimal(name) if kind == "number" else None)
+
     def parse(self, table: Table, name: str, rows: Rows | None = None) -> Floats:
         """Return the values of the column `name` in `rows`, with NaN where there is none."""
-        column = table.columns[name] if rows is None else cells.take(table.columns[name], rows)
+        column = table.columns[name] if rows is None else table.columns[name].take(rows)
         rows = np.arange(len(table)) if rows is None else rows
         if self.kind == "date":
             return self._dates(table, name, rows, column)
+        if self.kind == "time":
+            words, codes = cells.distinct(column)
+            return read_times(words.to_pylist())[codes]
         if isinstance(column, np.ndarray):
             return column
         if self.kind == "boolean":
@@ -49,20 +58,34 @@ class Parser:
         readings = read_numbers(column)
         return readings.values(self._mark(table, name, rows, readings))
 
-    def strays(self, table: Table, name: str, values: Floats, rows: Rows | None = None) -> str:
-        """Describe the cells that failed to parse and are not missing, or return ``""``."""
-        gaps = np.flatnonzero(np.isnan(values))
-        gaps = gaps if rows is None else np.sort(rows[gaps])
-        text = cells.as_text(cells.take(table.columns[name], gaps))
-        stray = np.flatnonzero(~cells.is_missing(text))
+    def placeholders(self, options: ReadOptions, name: str, source: str) -> list[float]:
+        """Return those of the codes declared for the column `name` that it could hold."""
+        declared = options.placeholders
+        if isinstance(declared, dict):
+            declared = {fold(column): own for column, own in declared.items()}.get(fold(name), ())
+        if not declared:
+            return []
+        numbers = read_numbers(pa.array(declared)).values(".")
+        days = read_dates(list(declared), self.order or "dmy")
+        if (unread := np.isnan(np.fmax(numbers, days))).any():
+            raise InputError(
+                f"{source}: the placeholder {quote(declared[unread.argmax()])} is neither a number "
+                "nor a date. Remove it: words among numbers have no quantity anyway."
+            )
+        codes = days if self.kind == "date" else numbers
+        return list(np.unique(codes[~np.isnan(codes)]).tolist())
+
+    def strays(
+        self, table: Table, name: str, values: Floats, rows: Rows, known: Sequence[str] = ()
+    ) -> str:
+        """Describe the `rows` without a value that are neither missing nor `known`, if any."""
+        gaps = rows[np.isnan(values)]
+        stray = gaps[cells.look_up(table.columns[name].take(gaps), ("", *known)) < 0]
         if not len(stray):
             return ""
-        first = stray[table.lines[gaps[stray]].argmin()]
+        first = stray[table.lines[stray].argmin()]
         more = f", nor are {len(stray) - 1:,} more cells" if len(stray) > 1 else ""
-        return (
-            f"{quote(text[first].as_py())} in column '{name}' on {table.place(gaps[first])} "
-            f"is not {_NOUNS[self.kind]}{more}"
-        )
+        return f"{table.cell(name, first)} is not {NOUNS[self.kind]}{more}"
 
     def _mark(self, table: Table, name: str, rows: Rows, readings: Readings) -> DecimalMark:
         """Return the decimal mark to use, unless the file contradicts it where it matters."""
@@ -77,10 +100,9 @@ class Parser:
             return mark
         row = int(rows[readings.ambiguous.argmax()])
         raise InputError(
-            f"{table.name}: {quote(table.columns[name][row].as_py())} in column '{name}' on "
-            f"{table.place(row)} could be misread: the decimal mark should be '{mark}', but other "
-            f"cells use '{shown}'. Write the numbers as in the training file, or set "
-            f'decimal = "{shown}".',
+            f"{table.name}: {table.cell(name, row)} could be misread: the decimal mark should be "
+            f"'{mark}', but other cells use '{shown}'. Write the numbers as in the training file, "
+            f'or set decimal = "{shown}".',
             key="decimal",
         )
 
@@ -99,12 +121,11 @@ class Parser:
         differs = (days < other) | (days > other)
         contradicted = np.isnan(other).sum() < np.isnan(days).sum()
         if differs.any() and (order is None or contradicted):
-            position = int(differs[codes].argmax())
             raise InputError(
-                f"{table.name}: {quote(words[codes[position]])} in column '{name}' on "
-                f"{table.place(int(rows[position]))} could have the day or the month first. Write "
-                'dates as 2024-01-31, or set date_order = "dmy" or "mdy" to match the file. '
-                f'If these are not dates, set columns = {{ "{name}" = "category" }}.',
+                f"{table.name}: {table.cell(name, rows[differs[codes].argmax()])} could have the "
+                'day or the month first. Write dates as 2024-01-31, or set date_order = "dmy" or '
+                f'"mdy" to match the file. If these are not dates, set columns = {{ "{name}" = '
+                '"category" }.',
                 key="date_order",
             )
         return np.where(np.isnan(days), other, days)[codes]
