@@ -103,7 +103,6 @@ def _describe_party(name: str, table: Table, job: Job, labels: Labels) -> Findin
 
 def _describe(table: Table, options: ReadOptions) -> Finding:
     preprocessor = Preprocessor.fit(table, np.arange(len(table)), options)
-    preprocessor.transform(table)
     shape = " x ".join(map(str, preprocessor.shape))
     headline = f"{table.name}: {shape} inputs from each of {len(table):,} rows"
     notes = list(dict.fromkeys([*table.notes, *preprocessor.notes]))

@@ -52,6 +52,7 @@ class FinishedModel:
         if not table.has_features:
             raise InputError(f"{table.name} has no column but the id. Add the party's features.")
         inputs = torch.from_numpy(self._preprocessor.transform(table))
+        self._preprocessor.check(table)
         self._store.note(note for note in table.notes if note not in self._noted)
         self._noted = set(table.notes)
         log_drift(self._store, self._model.record.model, inputs)

@@ -7,7 +7,7 @@ from flwr_vfl.clients.settings import PartySettings
 from flwr_vfl.flower import party_requirement
 
 _ALWAYS = (
-    *("torch", "numpy", "pyarrow", "openpyxl", "charset-normalizer", "safetensors", "filelock"),
+    *("torch", "numpy", "pyarrow", "openpyxl", "beautifulsoup4", "safetensors", "filelock"),
     *("pynacl", "voprf", "pydantic", "httpx", "typer", "rich", "lazy-loader"),
 )
 _HEADER = "# All that this party needs beside flwr_vfl itself. Add what its own modules import.\n"

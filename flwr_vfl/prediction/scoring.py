@@ -37,6 +37,7 @@ class Scorer:
         """Return the label holder's own features, if the model takes any."""
         if self.preprocessor is None:
             return None
+        self.preprocessor.check(table)
         return torch.from_numpy(self.preprocessor.transform(table)).to(self._like)
 
     def score(

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flwr_vfl.data.cells import Rows
 from flwr_vfl.data.features.preprocessing import NoFeaturesError, Preprocessor
 from flwr_vfl.data.labels.splitting import TRAIN, VALIDATION
+from flwr_vfl.data.table import Table
 from flwr_vfl.model_settings import OWN_FEATURES, tensor_like
 from flwr_vfl.models.task import LOSSES
 from flwr_vfl.prediction.own_model import build_own_model
@@ -17,6 +19,7 @@ from flwr_vfl.protocol.refusals import RefusedError
 from flwr_vfl.randomness import derive_key
 from flwr_vfl.schedules.party import LocalRows, PartySchedule
 from flwr_vfl.schedules.versions import MemoryVersions
+from flwr_vfl.strategies.old_checkpoints.columns import old_preprocessor
 from flwr_vfl.strategies.plan import TrainingPlan
 
 
@@ -50,10 +53,8 @@ def prepare_own_features(
     rows, settings, table = plan.rows, plan.settings, plan.rows.labels.features
     if table is None:
         return None, []
-    try:
-        train = (rows.split == TRAIN).nonzero()[:, 0].numpy()
-        preprocessor = Preprocessor.fit(table, train, settings, format_1=plan.format == 1)
-    except NoFeaturesError:
+    train = (rows.split == TRAIN).nonzero()[:, 0].numpy()
+    if not (preprocessor := _preprocessor(plan, table, train)).columns:
         return None, [f"{table.name}: none of its other columns is a usable feature."]
     order = rows.split.argsort(stable=True)
     inputs = torch.from_numpy(preprocessor.transform(table))[order].to(tensor_like(settings))
@@ -74,3 +75,14 @@ def prepare_own_features(
         *table.notes,
         *preprocessor.notes,
     ]
+
+
+def _preprocessor(plan: TrainingPlan, table: Table, train: Rows) -> Preprocessor:
+    if plan.preprocessing is not None:
+        return Preprocessor.from_state(plan.preprocessing)
+    if plan.format < 3:
+        return old_preprocessor(table, train, plan.settings, plan.format)
+    try:
+        return Preprocessor.fit(table, train, plan.settings)
+    except NoFeaturesError:
+        return Preprocessor()

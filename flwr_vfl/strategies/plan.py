@@ -41,6 +41,8 @@ class TrainingPlan:
         A resumed training must share it too.
     format : int
         The stored format that the training began in.
+    preprocessing : dict, optional
+        Of the label holder's own features, once a checkpoint has it.
     """
 
     rows: JobRows
@@ -54,6 +56,7 @@ class TrainingPlan:
     digest: str
     labels_digest: str
     format: int = storage.FORMAT_VERSION
+    preprocessing: dict[str, Any] | None = None
 
     @classmethod
     def create(
@@ -79,8 +82,14 @@ class TrainingPlan:
 
     def resumed(self, checkpoint: Mapping[str, Any]) -> Self:
         """Return the plan that a checkpoint was made under, or refuse if this one differs."""
-        then = checkpoint["job"]
-        changed = [key for key, value in self.job.items() if then[key] != value]
+        then, job, settings = checkpoint["job"], self.job, self.settings
+        if checkpoint["format"] < 3:
+            # Its default has risen since.
+            kept = {"max_categories": then["max_categories"]}
+            job, settings = job | kept, settings.model_copy(update=kept)
+        # A key that came later cannot have been set.
+        then = json.loads(json.dumps(StrategySettings(target="y").stored())) | then
+        changed = [key for key, value in job.items() if then[key] != value]
         if changed or checkpoint["labels"] != self.labels_digest:
             what = f"other settings ({', '.join(changed)})" if changed else "other labels"
             raise InputError(
@@ -89,6 +98,9 @@ class TrainingPlan:
             )
         return replace(
             self,
+            job=job,
+            settings=settings,
+            preprocessing=checkpoint.get("preprocessing"),
             model=checkpoint["model"],
             digest=checkpoint["digest"],
             format=checkpoint["format"],

@@ -122,6 +122,7 @@ class TrainingState:
             "digest": plan.digest,
             "format": plan.format,
             "labels": plan.labels_digest,
+            "preprocessing": self.own.preprocessing if self.own else None,
             "model": plan.model,
             "attempt": self._attempt,
             "widths": self.validator.widths,

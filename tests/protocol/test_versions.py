@@ -75,7 +75,7 @@ LAYOUT = {
     "party/secret.safetensors": ("secret", "secret", ""),
     "server/models/default/checkpoint.safetensors": (
         "checkpoint",
-        "job digest format labels model attempt widths invalid teams facts",
+        "job digest format labels preprocessing model attempt widths invalid teams facts",
         "head held teams",
     ),
     "server/models/default/embeddings.safetensors": (

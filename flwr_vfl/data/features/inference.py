@@ -57,7 +57,7 @@ def _quantities(
         return _left_out(name, "it is empty")
     if present.min() == present.max() and len(present) == len(values) and len(units) < 2:
         return _left_out(name, "it is constant")
-    if not (forced or units) and kind == "number" and _identifies_rows(name, present):
+    if not (forced or units) and kind == "number" and identifies_rows(name, present):
         return _left_out(name, "it looks like an id", "number")
     codes = parser.placeholders(options, name, table.name)
     words = cells.count_keys(table.columns[name].take(rows[np.isnan(values)]))
@@ -76,7 +76,7 @@ def _quantities(
     return replace(encoder, units=units), remark, stray and f"{stray}: read as missing."
 
 
-def _identifies_rows(name: str, values: Floats) -> bool:
+def identifies_rows(name: str, values: Floats) -> bool:
     """Tell a serial number from a measurement whose values merely happen to differ."""
     if len(values) < _FEW_ROWS or (values != np.floor(values)).any() or np.isinf(values).any():
         return False

@@ -41,7 +41,7 @@ class Preprocessor:
     notes: list[str] = field(default_factory=list)
 
     @classmethod
-    def fit(cls, table: Table, rows: Rows, options: ReadOptions, *, format_1: bool = False) -> Self:
+    def fit(cls, table: Table, rows: Rows, options: ReadOptions) -> Self:
         """Fit an encoder to each column's `rows`. Raise `NoFeaturesError` if none is usable."""
         rows = np.sort(np.asarray(rows, np.intp))
         if not table.has_features:

@@ -19,7 +19,7 @@ from flwr_vfl.data.values.repeats import find_repeats
 from flwr_vfl.data.values.units import without_units
 
 # In days: the year, the week and the day.
-_PERIODS = (365.2425, 7.0, 1.0)
+PERIODS = (365.2425, 7.0, 1.0)
 # With more words than this among them, the numbers are codes too.
 _FEW_WORDS = 3
 
@@ -66,7 +66,7 @@ class QuantityEncoder:
         if parser.kind in ("date", "time") and len(near):
             # A cycle that the training rows have not gone through cannot be told from a trend.
             span = np.ptp(near) if parser.kind == "date" else 1
-            periods = tuple(p for p in _PERIODS if span >= p and np.ptp(near % p) > 0)
+            periods = tuple(p for p in PERIODS if span >= p and np.ptp(near % p) > 0)
         ranked, is_marked = found.identities(parser.kind == "number", len(kept) > _FEW_WORDS)
         numbers, is_marked = found.values[chosen := np.sort(ranked[:most])], is_marked[chosen]
         # Long codes may differ by less than a float32 resolves.
