@@ -36,9 +36,11 @@ class Range:
         # A year or a counter outgrows its range, and not by half its size.
         margin = max(self.high - self.low, abs(self.low) / 2, abs(self.high) / 2)
         far = (values < self.low - margin) | (values > self.high + margin)
-        far |= np.abs(values) < max(self.tiny, self.low / 3)
+        sized, small = np.abs(values) > 0, np.abs(values) < max(self.tiny, self.low / 3)
+        # Any measurement comes near zero now and then.
+        if (small & sized).sum() > max(sized.sum() / 2, 2):
+            far |= small
         if self.low < self.high:
-            sized = np.abs(values) > 0
             report(table, name, far & sized, sized, "is far outside the values of training")
 
 
