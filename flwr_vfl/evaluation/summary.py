@@ -51,16 +51,18 @@ def score_model(
     if any(hook.corrects for hook in model.pipeline.hooks):
         uncorrected = model.predict(test.blocks, test.mask, correct=False).scores
         metrics["test_uncorrected"] = Evaluation.of(model, test, uncorrected).scored.statistics()
-    strict = model.predict(test.blocks, test.mask, certify=True)
-    if (proven := strict.proven(task, test.targets)) is not None:
+    tried = model.sample_to_certify(test)
+    strict = None if task.is_regression else model.predict(tried.blocks, tried.mask, certify=True)
+    if strict and (proven := strict.proven(task, tried.targets)) is not None:
         by_class = [
-            weighted_mean(proven[rows], rows_of(test.weights, rows))
-            for rows in test.targets == test.targets.unique()[:, None]
+            weighted_mean(proven[rows], rows_of(tried.weights, rows))
+            for rows in tried.targets == tried.targets.unique()[:, None]
         ]
         metrics["certified"] = {
-            "accuracy": float(weighted_mean(proven, test.weights)),
+            "rows": len(tried),
+            "accuracy": float(weighted_mean(proven, tried.weights)),
             "balanced_accuracy": float(torch.stack(by_class).mean()),
-            "test": task.measure(strict.scores, test.targets, test.weights),
+            "test": task.measure(strict.scores, tried.targets, tried.weights),
         }
     warnings = [*warnings_about(model, test, outcome, alone), *_certificate_note(metrics, model)]
     return metrics, warnings, evaluation
@@ -73,7 +75,7 @@ def _certificate_note(metrics: dict[str, Any], model: ServerModel) -> list[str]:
     if not certified or (certified - chance) / (1 - chance) >= _LITTLE:
         return []
     cause = "The parties' data overlap too little for certificates to be worth much"
-    if model.has_points:
+    if model.has_points or model.manifest.levels:
         cause = "Certified classes are worth little here, so use the columns 'low' and 'high'"
     return [
         f"{cause}: averaged over the classes, {certified:.0%} of test rows are right and "

@@ -50,6 +50,7 @@ def finalize(
         settings=plan.settings.stored(),
         preprocessing=state.own.preprocessing if state.own else None,
         hooks=plan.pipeline.names,
+        levels={party: count for party in parties if (count := replies[party].levels)},
     )
     train = data.part(TRAIN)
     baseline = rows.task.baseline(train.targets, train.weights).to(state.validator.like)
