@@ -116,4 +116,6 @@ class LabelOptions(ReadOptions):
     def _roles_differ(self) -> Self:
         if len(set(self.verbatim_columns)) < len(self.verbatim_columns):
             raise ValueError("id, target, weight, group and split_column need different columns")
+        if self.group is not None and self.split_column is not None:
+            raise ValueError("group and split_column each decide the split. Keep one of them")
         return self

@@ -8,7 +8,7 @@ import pandas as pd
 
 from flwr_vfl.attacks.lies import Swap
 from flwr_vfl.clients.settings import Party
-from flwr_vfl.data.labels.splitting import split_rows
+from flwr_vfl.data.labels.splitting import split_by_id
 from flwr_vfl.data.writing import csv_bytes
 from flwr_vfl.errors import InputError
 from flwr_vfl.simulation.digits import digits_job
@@ -36,7 +36,7 @@ def demonstrate(out: Path) -> dict[str, Result]:
         raise InputError(f"{out} already holds '{taken[0]}'. Choose another folder, or remove it.")
     job, folder = digits_job(), out / "data"
     labels: pd.DataFrame = job["labels"]
-    parts = split_rows(len(labels), labels["digit"].to_numpy(), 0.1, 0.2, b"demo")
+    parts = split_by_id(labels["id"].astype(str).tolist(), 0.1, 0.2, b"demo")
     labels["split"] = np.array(["train", "validation", "test"])[parts]
     storage.write_bytes(folder / "labels.csv", csv_bytes(labels), private=False)
     files = {name: folder / f"{name}.npz" for name in job["parties"]}

@@ -82,7 +82,9 @@ def _gather(state: TrainingState, replies: Mapping[str, Embeddings]) -> Embedded
             tensor.to(mask.device) for tensor in (rows.targets[order], rows.split[order], order)
         )
         data = Embedded(blocks, mask, *aligned)
-        data.weights = None if rows.weights is None else rows.weights[order].to(mask.device)
+        if rows.weights is not None:
+            data.weights = rows.weights[order].to(mask.device)
+            data = data[data.weights > 0]
         usable = dict(zip(parties, data.part(TRAIN).mask.any(0).tolist(), strict=True))
         if all(usable.values()):
             return data
@@ -142,7 +144,11 @@ def _metrics(
             "Under label_epsilon the parties train without the weights, which could give labels "
             "away. The final head and the scores use them."
         )
-    dates = rows.labels.dates
+    shares = {"validation": plan.settings.validation_share, "test": plan.settings.test_share}
+    for name, share in shares.items():
+        if share and rows.labels.split is None and not len(data.part(PARTS[name])):
+            notes.append(f"The table is so small that no row fell among the {name} rows.")
+    dates = rows.labels.real_dates
     return {
         "task": rows.task.kind,
         "defense": plan.settings.defense,
@@ -152,7 +158,7 @@ def _metrics(
         "split": {name: int((data.split == part).sum()) for name, part in PARTS.items()},
         "periods": None if dates is None else periods(dates, rows.split.numpy()),
         "weight": plan.settings.weight,
-        "rows_held_by_nobody": len(rows.ids) - len(data),
+        "rows_held_by_nobody": int(rows.labels.counted.sum()) - len(data),
         "unlabelled_rows": rows.labels.unlabelled,
         **scores,
         "parties": parties,

@@ -82,15 +82,16 @@ class TrainingPlan:
 
     def resumed(self, checkpoint: Mapping[str, Any]) -> Self:
         """Return the plan that a checkpoint was made under, or refuse if this one differs."""
-        then, job, settings = checkpoint["job"], self.job, self.settings
+        then, job, settings, rows = checkpoint["job"], self.job, self.settings, self.rows
         if checkpoint["format"] < 3:
+            rows = JobRows(rows.labels, settings, self.secret, is_old=True)
             # Its default has risen since.
             kept = {"max_categories": then["max_categories"]}
             job, settings = job | kept, settings.model_copy(update=kept)
         # A key that came later cannot have been set.
         then = json.loads(json.dumps(StrategySettings(target="y").stored())) | then
         changed = [key for key, value in job.items() if then[key] != value]
-        if changed or checkpoint["labels"] != self.labels_digest:
+        if changed or checkpoint["labels"] != rows.digest():
             what = f"other settings ({', '.join(changed)})" if changed else "other labels"
             raise InputError(
                 f"{self.folder} holds an unfinished training with {what}. Restore them to resume "
@@ -98,6 +99,8 @@ class TrainingPlan:
             )
         return replace(
             self,
+            rows=rows,
+            labels_digest=checkpoint["labels"],
             job=job,
             settings=settings,
             preprocessing=checkpoint.get("preprocessing"),

@@ -6,16 +6,20 @@ import numpy as np
 import torch
 
 from flwr_vfl.data.labels.reading import Labels
-from flwr_vfl.data.labels.splitting import TRAIN, split_by_date, split_rows
+from flwr_vfl.data.labels.splitting import TRAIN, split_by_date, split_by_id
+from flwr_vfl.errors import InputError
 from flwr_vfl.model_settings import StrategySettings
 from flwr_vfl.models.task import Task
 from flwr_vfl.privacy.binned_response import binned_response
 from flwr_vfl.privacy.randomized_response import flip_labels
 from flwr_vfl.randomness import derive_key
+from flwr_vfl.strategies.old_checkpoints.split import old_labels, old_split
 
 
 class JobRows:
     """The labelled rows, sorted by id and split before any party is asked about them.
+
+    With `is_old`, they are as a checkpoint of format 1 or 2 had them.
 
     Attributes
     ----------
@@ -25,36 +29,44 @@ class JobRows:
         The targets that the parties are trained against. Under label protection they are flipped,
         and nothing a party can see may depend on any others.
     weights : Tensor, optional
-        ``[rows]``, above zero and with a mean of 1 over the training rows. None without `weight`.
+        ``[rows]``, with a mean of 1 over the training rows that have any. None without `weight`.
     training_weights : Tensor, optional
         The weights that the parties are trained with. None under label protection, because
         weights often depend on the true label and show in the size of a gradient.
     """
 
-    def __init__(self, labels: Labels, settings: StrategySettings, secret: bytes) -> None:
-        self.labels = labels
+    def __init__(
+        self, labels: Labels, settings: StrategySettings, secret: bytes, *, is_old: bool = False
+    ) -> None:
+        self.labels = labels = old_labels(labels) if is_old else labels
         self.ids: np.ndarray = labels.ids
         target, values = labels.target, labels.values
         outputs = len(target.classes) or len(target.columns)
         self.task = Task(target.kind, outputs, settings.threshold)
         training_targets = self._flipped(settings, secret)
         split, shares = labels.split, (settings.validation_share, settings.test_share)
-        if labels.dates is not None:
-            split = split_by_date(labels.dates, *shares)
-        if split is None:
+        key = derive_key(secret, "split")
+        if labels.real_dates is not None:
+            split = split_by_date(labels.real_dates, *shares)
+        if split is None and is_old:
             strata = None if self.task.is_regression else training_targets
-            split = split_rows(len(values), strata, *shares, derive_key(secret, "split"))
+            split = old_split(len(values), strata, *shares, key)
+        if split is None:
+            names = self.ids if labels.groups is None else labels.groups
+            split = split_by_id(names.tolist(), *shares, key)
         self.split = torch.from_numpy(split.copy())
+        if not (learnt := (split == TRAIN) & labels.counted).any():
+            raise InputError(f"{labels.name}: every training row has a weight of 0. Raise some.")
         self.weights: torch.Tensor | None = None
         if labels.weights is not None:
             relative = labels.weights / labels.weights.max()
-            weights = torch.from_numpy(relative / relative[split == TRAIN].mean())
+            weights = torch.from_numpy(relative / relative[learnt].mean())
             self.weights = weights.to(getattr(torch, settings.precision))
         self.training_weights = self.weights if settings.label_epsilon is None else None
         self.scale = torch.zeros(0)
         self.targets, self.training_targets = torch.tensor(values), torch.tensor(training_targets)
         if self.task.is_regression:
-            train = self.targets[self.split == TRAIN]
+            train = self.targets[learnt]
             spread = train.std(0, correction=0)
             self.scale = torch.stack([train.mean(0), torch.where(spread > 0, spread, 1)])
             standard = (self.targets - self.scale[0]) / self.scale[1]

@@ -252,8 +252,8 @@ def test_rows_with_a_placeholder_for_a_date_are_training_rows(labels, filler, de
     days = [filler] * 30 + [f"2024-{month:02}-01" for month in range(1, 11) for _ in range(7)]
     text = "id,y,day\n" + "".join(f"{row:03},{row % 2},{day}\n" for row, day in enumerate(days))
     found = labels(text, split_column="day", placeholders=declared)
-    split = split_by_date(found.dates, 0.1, 0.2)
+    split = split_by_date(found.real_dates, 0.1, 0.2)
     assert (split[:30] == TRAIN).all()
-    assert periods(found.dates, split)["test"] == ["2024-08-01", "2024-10-01"]
-    assert periods(found.dates, split)["train"][0] == "2024-01-01"
+    assert periods(found.real_dates, split)["test"] == ["2024-08-01", "2024-10-01"]
+    assert periods(found.real_dates, split)["train"][0] == "2024-01-01"
     assert f"'{filler}' in column 'day' on line 2" in found.notes[0]

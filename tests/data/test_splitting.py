@@ -1,40 +1,23 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from flwr_vfl.data.labels.splitting import TEST, TRAIN, split_rows
-from flwr_vfl.errors import InputError
+from flwr_vfl.data.labels.splitting import TRAIN, split_by_id
+
+IDS = [f"row {i}" for i in range(20_000)]
 
 
-def test_sorted_classes_are_each_split_in_the_same_shares():
-    strata = np.repeat([5, 9], [900, 100])
-    split = split_rows(1000, strata, 0.1, 0.2, b"key")
+def test_the_parts_get_their_shares():
+    split = split_by_id(IDS, 0.1, 0.2, b"key")
     assert split.dtype == np.int8
-    assert np.bincount(split[:900]).tolist() == [630, 90, 180]
-    assert np.bincount(split[900:]).tolist() == [70, 10, 20]
-    assert np.flatnonzero(split == TEST).mean() == pytest.approx(500, abs=60)
+    assert np.bincount(split) / len(IDS) == pytest.approx([0.7, 0.1, 0.2], abs=0.01)
 
 
-def test_the_key_alone_decides():
-    first, again, other = (split_rows(100, None, 0.1, 0.2, key) for key in (b"a", b"a", b"b"))
-    assert (first == again).all()
-    assert (first != other).any()
+def test_the_key_and_the_id_alone_decide():
+    whole = split_by_id(IDS, 0.1, 0.2, b"a")
+    assert (split_by_id(IDS[::-7], 0.1, 0.2, b"a") == whole[::-7]).all()
+    assert (split_by_id(IDS, 0.1, 0.2, b"b") == whole).mean() == pytest.approx(0.54, abs=0.02)
 
 
-def test_three_rows_give_one_of_each_and_no_share_gives_none():
-    assert sorted(split_rows(3, None, 0.1, 0.8, b"key")) == [0, 1, 2]
-    assert (split_rows(9, None, 0, 0, b"key") == TRAIN).all()
-
-
-@settings(derandomize=True, deadline=None, database=None)
-@given(st.lists(st.integers(0, 9), max_size=60), st.floats(0, 0.49), st.floats(0, 0.49))
-def test_every_class_keeps_a_training_row(strata, validation, test):
-    strata = np.array(strata, int)
-    split = split_rows(len(strata), strata, validation, test, b"key")
-    assert set(strata[split == TRAIN]) == set(strata)
-
-
-def test_shares_must_leave_rows_for_training():
-    with pytest.raises(InputError, match="below 1"):
-        split_rows(10, None, 0.5, 0.5, b"key")
+def test_no_share_gives_no_row_and_some_row_is_always_trained_on():
+    assert (split_by_id(IDS[:99], 0, 0, b"key") == TRAIN).all()
+    assert all(TRAIN in split_by_id(IDS[:2], 0.3, 0.6, bytes([key])) for key in range(20))

@@ -94,9 +94,9 @@ def test_the_endpoint_adds_small_requests_up_and_warns_once(out, warned):
 
 def test_a_scorecard_is_compared_with_rows_that_were_scored_as_new_ones_are(tmp_path, warned):
     labels, shares = KEYS["labels"][:1600], {"validation_share": 0.7, "test_share": 0.05}
-    train(**KEYS | shares | {"labels": labels}, out=tmp_path, seed=0, scorecard=True)
+    metrics = train(**KEYS | shares | {"labels": labels}, out=tmp_path, seed=0, scorecard=True)
     reference = load_references(tmp_path / "server/models/default/reference.safetensors")["bank"]
-    assert reference.histograms.counts[0].sum() == pytest.approx(0.7 * 1600, abs=2)
+    assert reference.histograms.counts[0].sum() == metrics["split"]["validation"]
     predict(tmp_path, PARTIES, rows=ROWS[400:])
     assert not warned()
     far = PARTIES["bank"].assign(x1=lambda frame: frame["x1"] + 9, x0=lambda frame: frame["x0"] + 9)

@@ -17,10 +17,10 @@ def labels_with(column, **options):
     return read_labels(frame, LabelOptions(target="y", **options))
 
 
-def test_a_weight_is_no_feature_and_zero_leaves_a_row_out():
+def test_a_weight_is_no_feature_and_a_row_of_weight_zero_stays():
     labels = labels_with([1, 2.5, 0, 1], weight="c")
     assert (labels.features, labels.unlabelled) == (None, 0)
-    assert dict(zip(labels.ids, labels.weights, strict=True)) == {"a": 1, "b": 2.5, "d": 1}
+    assert dict(zip(labels.ids, labels.weights, strict=True)) == {"a": 1, "b": 2.5, "c": 0, "d": 1}
     assert "1 rows have a weight of 0" in labels.notes[0]
 
 

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from flwr_vfl.data import cells
 from flwr_vfl.data.cells import Floats, Rows
 from flwr_vfl.data.ids import KEY_PART
-from flwr_vfl.data.labels.split_column import read_split_column
+from flwr_vfl.data.labels.split_column import find_undated, read_split_column
 from flwr_vfl.data.labels.target import Target
 from flwr_vfl.data.labels.target_checks import check_varies, class_notes, leak_notes, person_notes
 from flwr_vfl.data.labels.targets import is_labelled, read_target
 from flwr_vfl.data.labels.weights import read_weights
-from flwr_vfl.data.names import Names, fold, quote
+from flwr_vfl.data.names import Names, fold, listing, quote
 from flwr_vfl.data.options import LabelOptions
 from flwr_vfl.data.sources.arrays import id_sheet, split_pair
 from flwr_vfl.data.sources.frames import to_arrow, to_column
@@ -41,8 +41,9 @@ class Labels:
     `unlabelled` counts the rows left out for lack of a label.
 
     The rest is None unless the options name a column for it: each row's `split` (`TRAIN`,
-    `VALIDATION` or `TEST`) or else its `dates` in days since 1970, its `weights`, which are above
-    zero, and its `groups` as text. A row without a group is one of its own.
+    `VALIDATION` or `TEST`) or else its `dates` in days since 1970 and which are `undated`, its
+    `weights`, and its `groups` as text. A row without a group is one of its own. Rows of weight 0
+    stay, because their absence would show parties their weight.
     """
 
     name: str
@@ -58,9 +59,22 @@ class Labels:
     weights: Floats | None = None
     dates: Floats | None = None
     groups: NDArray[np.object_] | None = None
+    undated: cells.Mask | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def counted(self) -> cells.Mask:
+        """Which rows have a weight above 0."""
+        return np.ones(len(self), bool) if self.weights is None else self.weights > 0
+
+    @property
+    def real_dates(self) -> Floats | None:
+        """The `dates`, with the first real one for those that are `undated`."""
+        if self.dates is None or self.undated is None or self.undated.all():
+            return self.dates
+        return np.where(self.undated, self.dates[~self.undated].min(), self.dates)
 
 
 def read_labels(source: object, options: LabelOptions, *, name: str = "the labels") -> Labels:
@@ -77,14 +91,17 @@ def read_labels(source: object, options: LabelOptions, *, name: str = "the label
         names, targets = Names(table.columns, name), list(table.columns)
     rows = _labelled_rows(table, targets, options)
     unlabelled, used = len(table) - len(rows), set(targets)
-    weights = split = dates = groups = None
+    weights = split = dates = groups = undated = None
     if options.weight is not None:
         used.add(column := names.require(options.weight, "weight column"))
-        rows, weights = read_weights(table, column, rows)
+        weights = read_weights(table, column, rows)
     target, values = read_target(table, targets, rows, options)
+    if weights is not None:
+        check_varies(target, values[weights > 0], "rows with a weight above 0")
     if options.split_column is not None:
         used.add(column := names.require(options.split_column, "split column"))
-        split, dates = read_split_column(table, column, rows, options)
+        split, dates = read_split_column(table, column, rows)
+        undated = None if dates is None else find_undated(table, column, rows, dates, options)
     parts = _id_parts(table, rows, options)
     if options.group in parts:
         groups = parts[options.group].to_numpy(zero_copy_only=False)
@@ -108,7 +125,7 @@ def read_labels(source: object, options: LabelOptions, *, name: str = "the label
         notes += person_notes(own.columns | parts, target, values)
     features = own if set(others) - ignored else None
     read = target, values, split, features, own, unlabelled, notes
-    return Labels(table.name, own.ids, own.written_ids, *read, weights, dates, groups)
+    return Labels(table.name, own.ids, own.written_ids, *read, weights, dates, groups, undated)
 
 
 def check_matched(
@@ -119,11 +136,16 @@ def check_matched(
     `held` says for each party which of the labelled rows it holds.
     """
     target, values = labels.target, labels.values
-    matched = np.logical_or.reduce(list(held.values()))
+    matched = np.logical_or.reduce(list(held.values())) & labels.counted
     check_varies(target, values[matched], "rows that match a party's ids")
-    if is_training is not None:
-        check_varies(target, values[matched & is_training], "training rows that a party holds")
     notes = class_notes(target, values[matched])
+    if is_training is not None and target.classes:
+        unseen = np.setdiff1d(values[matched], values[matched & is_training])
+        if names := [target.classes[index] for index in unseen]:
+            notes.append(
+                f"Warning: no training row has the class {listing(names)}, so the model cannot "
+                "learn it. Add rows of it, or place them with 'split_column'."
+            )
     for party, rows in held.items():
         if target.classes and len(present := np.unique(values[rows])) == 1:
             notes.append(

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flwr_vfl.data import cells
-from flwr_vfl.data.cells import Floats, Rows
+from flwr_vfl.data.cells import Floats, Mask, Rows
 from flwr_vfl.data.labels.splitting import TEST, TRAIN, VALIDATION
 from flwr_vfl.data.names import quote
 from flwr_vfl.data.options import ReadOptions
@@ -23,7 +23,7 @@ _LONGEST_PAUSE = 20 * 365
 
 
 def read_split_column(
-    table: Table, name: str, rows: Rows, options: ReadOptions
+    table: Table, name: str, rows: Rows
 ) -> tuple[NDArray[np.int8], None] | tuple[None, Floats]:
     """Return the part of each of `rows` and None, or None and its date in days since 1970."""
     words, codes = cells.distinct(table.columns[name].take(rows))
@@ -37,7 +37,7 @@ def read_split_column(
             starts[short] = read_dates([f"{d[:4]}-{d[4:] or '01'}-01" for d in digits], "ymd")
             days = np.where(short[codes], starts[codes], days)
         if not (unread := np.isnan(days)).any():
-            return None, _without_placeholders(table, name, rows, days, options)
+            return None, days
         wanted = f"{wanted}, or else a date," if unread.all() else "a date such as 2024-01-31"
     if unread.any():
         first = np.flatnonzero(unread)[rows[unread].argmin()]
@@ -50,16 +50,13 @@ def read_split_column(
     return split, None
 
 
-def _without_placeholders(
-    table: Table, name: str, rows: Rows, days: Floats, options: ReadOptions
-) -> Floats:
-    """Move dates such as 9999-12-31, declared or decades from the rest, to the first real one."""
+def find_undated(table: Table, name: str, rows: Rows, days: Floats, options: ReadOptions) -> Mask:
+    """Tell which `days` stand for none, as 9999-12-31 does: declared, or decades from the rest."""
     distinct = np.setdiff1d(days, Parser("date").placeholders(options, name, table.name))
     eras = np.split(distinct, 1 + np.flatnonzero(np.diff(distinct) > _LONGEST_PAUSE))
-    real = max(eras, key=len)
-    if (undated := ~np.isin(days, real)).any():
+    if (undated := ~np.isin(days, max(eras, key=len))).any():
         table.note(
             f"{table.cell(name, rows[undated.argmax()])} stands for no date. The "
             f"{undated.sum():,} such rows are training rows."
         )
-    return np.where(undated, real.min(initial=days.max()), days)
+    return undated

@@ -1,6 +1,7 @@
 """Splitting the labelled rows into training, validation and test rows."""
 
 import hashlib
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,41 +12,16 @@ TRAIN, VALIDATION, TEST = 0, 1, 2
 PARTS = {"train": TRAIN, "validation": VALIDATION, "test": TEST}
 
 
-def split_rows(
-    count: int, strata: NDArray[np.integer] | None, validation: float, test: float, key: bytes
-) -> NDArray[np.int8]:
-    """Assign each row to `TRAIN`, `VALIDATION` or `TEST`.
+def split_by_id(ids: Sequence[str], validation: float, test: float, key: bytes) -> NDArray[np.int8]:
+    """Assign each row to `TRAIN`, `VALIDATION` or `TEST` by a keyed hash of its id, or its group.
 
-    Parameters
-    ----------
-    count : int
-        The number of rows.
-    strata : ndarray of shape (count,), optional
-        Each row's class. Every class is split in the same shares, and keeps a training row.
-    validation, test : float
-        The shares to hold out. A share above zero gets at least one row, if one can be spared.
-    key : bytes
-        Decides the draw.
+    Parties see the split. So it depends on no label and on no other row, and the shares are
+    met only on average. A table too small to leave two rows for training is all training rows.
     """
-    if not (validation >= 0 and test >= 0 and validation + test < 1):
-        raise InputError(
-            f"The validation and test shares are {validation:g} and {test:g}. Neither may be "
-            "negative, and their sum must stay below 1 to leave rows for training."
-        )
-    classes = np.zeros(count, np.intp) if strata is None else np.unique_inverse(strata)[1]
-    # A hash, unlike a library's generator, gives the same draw in every version.
-    draw = np.frombuffer(hashlib.shake_256(key).digest(8 * count), "<u8")
-    order = np.lexsort((draw, classes))
-    sizes = np.bincount(classes)
-    rank = np.arange(count) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-
-    reserved = 1 if validation > 0 and (sizes - 1).sum() > 1 else 0
-    tested = _apportion(sizes, test, sizes - 1, reserved)
-    validated = _apportion(sizes, validation, sizes - 1 - tested, 0)
-    split = np.full(count, TRAIN, np.int8)
-    split[order[rank < np.repeat(tested + validated, sizes)]] = VALIDATION
-    split[order[rank < np.repeat(tested, sizes)]] = TEST
-    return split
+    digests = b"".join(hashlib.shake_256(key + text.encode()).digest(4) for text in ids)
+    draws = np.frombuffer(digests, "<u4") / 2**32
+    split = np.select([draws < test, draws < test + validation], [TEST, VALIDATION], TRAIN)
+    return np.asarray(split * ((split == TRAIN).sum() > 1), np.int8)
 
 
 def split_by_date(dates: NDArray[np.float64], validation: float, test: float) -> NDArray[np.int8]:
@@ -75,18 +51,3 @@ def periods(dates: NDArray[np.float64], split: NDArray[np.int8]) -> dict[str, li
     days = np.floor(dates).astype("datetime64[D]")
     held = {name: days[split == part] for name, part in PARTS.items()}
     return {name: [str(own.min()), str(own.max())] for name, own in held.items() if len(own)}
-
-
-def _apportion(
-    sizes: NDArray[np.intp], share: float, spare: NDArray[np.intp], reserved: int
-) -> NDArray[np.intp]:
-    """Return the rows each class gives: largest remainders first, never more than `spare`."""
-    exact = sizes * share
-    total = min(max(round(exact.sum()), int(share > 0)), int(spare.sum()) - reserved)
-    given: NDArray[np.intp] = np.minimum(exact.astype(np.intp), spare)
-    while (short := total - given.sum()) > 0:
-        able = np.flatnonzero(given < spare)
-        given[able[np.argsort((given - exact)[able], kind="stable")[:short]]] += 1
-    if short < 0:
-        given[given.argmax()] += short
-    return given

@@ -13,10 +13,10 @@ _WIDEST_RATIO = 1e12
 _FEW_EFFECTIVE = 0.1
 
 
-def read_weights(table: Table, name: str, rows: Rows) -> tuple[Rows, Floats]:
-    """Return those of the labelled `rows` whose weight is not zero, and their weights."""
+def read_weights(table: Table, name: str, rows: Rows) -> Floats:
+    """Return the weights of the labelled `rows`."""
     parser = Parser("number", Conventions(table, rows).decimal(name))
-    weights = parser.parse(table, name, rows)
+    every = weights = parser.parse(table, name, rows)
     rule = "Give every labelled row a finite weight of 0 or more."
     if stray := parser.strays(table, name, weights, rows):
         raise InputError(f"{table.name}: {stray}. {rule}")
@@ -32,7 +32,7 @@ def read_weights(table: Table, name: str, rows: Rows) -> tuple[Rows, Floats]:
             f"{table.name}: the weight '{name}' is 0 in every labelled row. Name another column."
         )
     if not kept.all():
-        table.note(f"{(~kept).sum():,} rows have a weight of 0 in '{name}' and are left out.")
+        table.note(f"{(~kept).sum():,} rows have a weight of 0 in '{name}' and count for nothing.")
     rows, weights = rows[kept], weights[kept]
     relative = weights / weights.max()
     if relative.min() < 1 / _WIDEST_RATIO:
@@ -49,4 +49,4 @@ def read_weights(table: Table, name: str, rows: Rows) -> tuple[Rows, Floats]:
             f"information as {effective:,.0f} equal ones. Consider capping the largest, "
             f"{weights.max():g} on {table.place(rows[weights.argmax()])}."
         )
-    return rows, weights
+    return every
