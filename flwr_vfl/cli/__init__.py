@@ -10,7 +10,7 @@ from flwr_vfl.cli.audit import audit
 from flwr_vfl.cli.check import check
 from flwr_vfl.cli.console import printable, show_progress
 from flwr_vfl.cli.demo import demo
-from flwr_vfl.cli.deployment import log, new, run, serve
+from flwr_vfl.cli.deployment import log, new, register, run, serve
 from flwr_vfl.cli.endpoint import endpoint
 from flwr_vfl.cli.explain import explain
 from flwr_vfl.cli.predict import predict
@@ -43,7 +43,7 @@ def _options(
 
 
 _MODELLING = demo, check, train, predict, endpoint, audit, explain
-for command in (*_MODELLING, new, run, serve, log, models, forget):
+for command in (*_MODELLING, new, register, run, serve, log, models, forget):
     app.command()(command)
 
 

@@ -1,58 +1,65 @@
-"""``flwr-vfl new``, ``run``, ``serve`` and ``log``: the commands of a deployment."""
+"""``flwr-vfl new``, ``register``, ``run``, ``serve`` and ``log``: the commands of a deployment."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from flwr_vfl.cli import options
 from flwr_vfl.cli.console import print_notes, print_table, printable
+from flwr_vfl.cli.train import described_job
 from flwr_vfl.errors import VflError
 
+if TYPE_CHECKING:
+    from flwr_vfl.simulation.job import Job
+
+_SIMULATED_ONLY = {"runtime", "seed", "party_cpus", "party_gpus", "server_gpus"}
 _MODEL_DIGITS = 8
 
+Connection = Annotated[str | None, Argument(help="A connection in Flower's config.")]
 
+
+@options.with_flags_of(described_job)
 def new(
+    job: "Job",
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the deployment.")],
-    job: options.JobFile = None,
-    labels: options.Labels = None,
-    target: options.Target = None,
-    id_: options.Id = None,
-    party: options.Parties = None,
     superlink: Annotated[
-        str, Option(metavar="HOST:PORT", help="Where the parties reach the SuperLink.")
+        str, Option(metavar="HOST:PORT", help="Where the parties reach the label holder.")
     ] = "127.0.0.1:8000",
-    scorecard: options.Scorecard = False,
-    max_influence: options.MaxInfluence = None,
-    set_: options.Set = None,
 ) -> None:
     """Write a Flower App and each side's settings for a job, and print each side's commands."""
-    parties = {name: {"data": file} for name, file in options.party_files(party).items()}
-    keys = options.given(
-        set_,
-        labels=labels,
-        target=target,
-        id=id_,
-        parties=parties,
-        out=out,
-        scorecard=scorecard,
-        max_influence=max_influence,
-    )
-    described = options.job_from(job, keys)
     from flwr_vfl.deployment.scaffold import write_deployment
     from flwr_vfl.flower import require
 
-    commands = write_deployment(described, superlink)
+    commands = write_deployment(job, superlink)
     print(f"Wrote {out}. Its README.md repeats these steps.\n\n{commands}", end="")
+    if unused := sorted(job.model_fields_set & _SIMULATED_ONLY):
+        print_notes([f"Left out, since only a simulation uses them: {', '.join(unused)}."])
     try:
         require("the commands of flwr-vfl new", "start your SuperLink and SuperNodes as you do now")
     except VflError as error:
         print_notes([str(error)])
 
 
+def register(
+    party: Annotated[str, Argument(metavar="NAME", help="The party's name.")],
+    key: Annotated[Path, Argument(metavar="KEY.pub", help="The public key that it sent.")],
+    superlink: Connection = None,
+    file: Annotated[
+        Path,
+        Option(metavar="TOML", envvar="FLWR_VFL_LABEL_HOLDER", help="The label holder's file."),
+    ] = Path("label-holder/label-holder.toml"),
+) -> None:
+    """Register a party's key with the SuperLink, and pin the party's name to that node."""
+    from flwr_vfl.deployment import registration
+
+    node = registration.register(party, key, superlink, file)
+    print(printable(f"Registered SuperNode {node}, and pinned '{party}' to it in {file}."))
+
+
 def run(
     app: Annotated[str, Argument(help="The folder of the Flower App.")] = ".",
-    superlink: Annotated[str | None, Argument(help="A connection in Flower's config.")] = None,
+    superlink: Connection = None,
     run_config: Annotated[
         list[str] | None,
         Option("--run-config", "-c", metavar="'KEY=VALUE ...'", help="As for flwr run."),
@@ -71,7 +78,8 @@ def serve(
     file: Annotated[Path, Argument(metavar="PARTY.toml", help="The party's own settings.")],
     port: Annotated[int, Option(min=1, max=65535, help="The SuperNode's own --port.")] = 9094,
     superexec_auth_secret_file: Annotated[
-        Path | None, Option(metavar="FILE", help="The same as the SuperNode's, if it has one.")
+        Path | None,
+        Option(metavar="FILE", help="The SuperNode's. Default: node-secret beside PARTY.toml."),
     ] = None,
 ) -> None:
     """Answer for a SuperNode with --isolation process, running only the code installed here."""

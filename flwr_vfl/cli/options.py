@@ -1,8 +1,10 @@
 """Options that several commands share, and how they become a job's keys."""
 
 import csv
+import inspect
 import os
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -56,6 +58,32 @@ Set = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Any other setting, such as parties.bank.id=uid."),
 ]
+
+
+def with_flags_of(
+    parser: Callable[..., object],
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Return a decorator that gives a command all the flags of `parser`.
+
+    The command's first argument is what `parser` makes of them. Its others are further flags, or
+    replace the parser's of the same name.
+    """
+    shared = inspect.signature(parser).parameters
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        own = dict(list(inspect.signature(command).parameters.items())[1:])
+
+        def call(**flags: Any) -> None:
+            command(parser(**{n: flags[n] for n in shared}), **{n: flags[n] for n in own})
+
+        # Typer reads a command's name, help and flags from these.
+        flags = [flag.replace(kind=flag.KEYWORD_ONLY) for flag in {**shared, **own}.values()]
+        call.__name__, call.__doc__ = command.__name__, command.__doc__
+        call.__annotations__ = {flag.name: flag.annotation for flag in flags}
+        vars(call)["__signature__"] = inspect.Signature(flags)
+        return call
+
+    return decorate
 
 
 def party_files(arguments: list[str] | None) -> dict[str, Path]:

@@ -2,18 +2,21 @@
 
 from collections.abc import Container
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from flwr_vfl.cli import options
 from flwr_vfl.cli.console import print_notes, print_table, printable
 
+if TYPE_CHECKING:
+    from flwr_vfl.simulation.job import Job
+
 _MOSTLY_COMPLETE = 0.8
 _PATTERNS_SHOWN = 16
 
 
-def train(
+def described_job(
     job: options.JobFile = None,
     labels: options.Labels = None,
     target: options.Target = None,
@@ -44,8 +47,8 @@ def train(
     party_gpus: Annotated[float | None, Option(help="On Ray, GPU share per party.")] = None,
     server_gpus: Annotated[float | None, Option(help="On Ray, the server's GPU share.")] = None,
     set_: options.Set = None,
-) -> None:
-    """Train on a labels file and one file per party, with every side simulated."""
+) -> "Job":
+    """Return the job that the flags of ``train`` and ``new`` describe."""
     keys = options.given(
         set_,
         labels=labels,
@@ -73,7 +76,12 @@ def train(
         party_gpus=party_gpus,
         server_gpus=server_gpus,
     )
-    described = options.job_from(job, keys)
+    return options.job_from(job, keys)
+
+
+@options.with_flags_of(described_job)
+def train(described: "Job") -> None:
+    """Train on a labels file and one file per party, with every side simulated."""
     from flwr_vfl.simulation.training import run_job
 
     print_summary(run_job(described))

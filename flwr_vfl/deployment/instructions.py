@@ -1,16 +1,16 @@
 """The commands that set a deployment up. The manual repeats them, and the tests run them."""
 
-import ipaddress
-import re
 import shlex
 from collections.abc import Sequence
 
 from flwr_vfl.clients.app import NODE_CONFIG_KEY
-from flwr_vfl.errors import InputError
+from flwr_vfl.deployment.gateway import CONFIG_FILE, LOOPBACK, Gateway
 
-_LOOPBACK = "127.0.0.1"
+NODE_SECRET_FILE = "node-secret"
+
 _TEXT = """\
-Every side keeps its own folder and data to itself. The label holder installs all of flwr_vfl.
+Every side keeps its own folder and data to itself. The label holder installs all of flwr_vfl, and
+nginx.
 
 1. The label holder, in label-holder/, makes a certificate and names the connection:
 
@@ -21,18 +21,22 @@ cp server.pem ca.crt
 mkdir -p ~/.flwr && cat >> ~/.flwr/config.toml <<EOF
 
 [superlink.vfl]
-address = "127.0.0.1:{port}"
+address = "{loopback}:{link_port}"
 root-certificates = "$PWD/ca.crt"
 EOF
 ```
 
-2. There it starts the SuperLink. Whoever can reach that port can also register keys and run code
-   on this machine, unless a proxy passes them only /v1/fleet/.
+2. There it starts two processes. The SuperLink runs the code of whoever reaches it, so it listens
+   on loopback only. The parties reach nginx at {address}, which passes only the nodes' API.
 
 ```sh
-flower-superlink --host {bind} --port {port} --enable-supernode-auth \\
+flower-superlink --host {loopback} --port {link_port} --enable-supernode-auth \\
     --ssl-ca-certfile ca.crt --ssl-certfile server.pem --ssl-keyfile server.key \\
     --database superlink.db --disable-runtime-dependency-installation
+```
+
+```sh
+nginx -p "$PWD" -c {gateway_file} -e stderr
 ```
 
 3. Each party, in parties/NAME/, installs only what a party needs, from a copy of flwr_vfl's source:
@@ -43,13 +47,14 @@ uv pip install --torch-backend cpu -r requirements.txt
 uv pip install --no-deps /path/to/flwr_vfl
 ```
 
-   It makes a key, sends node-key.pub and gets ca.crt:
+   It makes a key, and a secret for its own two processes. It sends node-key.pub and gets ca.crt:
 
 ```sh
 ssh-keygen -t ecdsa -b 384 -N "" -f node-key
+(umask 077 && openssl rand -hex 32 > {secret})
 ```
 
-4. The label holder, here, registers each key:
+4. The label holder, here, registers each key. Only that node can then answer under that name.
 
 ```sh
 {registrations}
@@ -60,7 +65,8 @@ ssh-keygen -t ecdsa -b 384 -N "" -f node-key
 
 ```sh
 flower-supernode --superlink {address} --root-certificates ca.crt \\
-    --auth-supernode-private-key node-key --isolation process
+    --auth-supernode-private-key node-key --isolation process \\
+    --superexec-auth-secret-file {secret}
 ```
 
 ```sh
@@ -98,22 +104,19 @@ curl http://127.0.0.1:8080/v1/predict -d '{{"rows": [{{"id": "7"}}]}}' \\
 """
 
 
-def instructions(parties: Sequence[str], address: str) -> str:
-    """Return each side's steps as Markdown, for a SuperLink that parties reach at `address`."""
-    if (parts := re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:]+\]):(\d{1,5})", address)) is None:
-        raise InputError(f"{address!r:.80} is no address of a SuperLink. Write it as HOST:PORT.")
-    host, port = parts[1].strip("[]"), parts[2]
-    try:
-        name = f"IP:{ipaddress.ip_address(host)}"
-    except ValueError:
-        name = f"DNS:{host}"
-    keys = (shlex.quote(f"parties/{party}/node-key.pub") for party in parties)
+def instructions(parties: Sequence[str], gateway: Gateway) -> str:
+    """Return each side's steps as Markdown."""
+    registrations = (
+        shlex.join(["flwr-vfl", "register", party, f"parties/{party}/node-key.pub", "vfl"])
+        for party in parties
+    )
     return _TEXT.format(
-        address=address,
-        port=port,
-        bind=_LOOPBACK if host in (_LOOPBACK, "localhost") else "0.0.0.0",
-        # The SuperLink's own SuperExec connects over loopback, and checks the certificate too.
-        names=",".join(dict.fromkeys([name, f"IP:{_LOOPBACK}"])),
-        registrations="\n".join(f"flwr supernode register {key} vfl" for key in keys),
+        address=gateway.address,
+        loopback=LOOPBACK,
+        link_port=gateway.link_port,
+        gateway_file=CONFIG_FILE,
+        names=gateway.certificate_names,
+        registrations="\n".join(registrations),
+        secret=NODE_SECRET_FILE,
         key=NODE_CONFIG_KEY,
     )

@@ -56,11 +56,15 @@ class LabelHolderFile(StrategySettings):
 
 def train(grid: Grid, holder: LabelHolderFile, path: Path) -> None:
     """Train the model that the file at `path` describes, and log its scores."""
+    settings = {name: getattr(holder, name) for name in StrategySettings.model_fields}
+    if holder.pins.keys() >= set(holder.parties):
+        # A partner that has left keeps its pin, for the models that still have it.
+        settings["pins"] = {party: holder.pins[party] for party in holder.parties}
     strategy = VerticalStrategy(
         labels=_listed(holder.label_files, holder.dataset, "labels", path),
         parties=holder.parties,
         store=beside(path, holder.store),
-        **{name: getattr(holder, name) for name in StrategySettings.model_fields},
+        **settings,
     )
     strategy.start(grid, num_rounds=holder.rounds, timeout=holder.timeout)
     metrics = strategy.metrics

@@ -7,6 +7,7 @@ from typing import Any
 import tomli_w
 
 from flwr_vfl.clients.settings import PartySettings, beyond_preset
+from flwr_vfl.deployment.gateway import CONFIG_FILE, Gateway
 from flwr_vfl.deployment.instructions import instructions
 from flwr_vfl.deployment.label_holder import DEFAULT_FILE
 from flwr_vfl.deployment.requirements import party_requirements
@@ -62,17 +63,19 @@ def write_deployment(job: Job, address: str) -> str:
     Parameters
     ----------
     address : str
-        ``HOST:PORT``, at which the parties reach the SuperLink.
+        ``HOST:PORT``, at which the parties reach the label holder's gateway.
     """
     out = job.out.expanduser()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder. Choose another for the deployment.")
-    commands = instructions(job.names, address)
+    gateway = Gateway.at(address)
+    commands = instructions(job.names, gateway)
     files = {
         "app/pyproject.toml": _PYPROJECT,
         "app/server_app.py": "from flwr_vfl import server_app\n\napp = server_app()\n",
         "app/client_app.py": "from flwr_vfl import party_app\n\napp = party_app()\n",
         f"label-holder/{DEFAULT_FILE}": _LABEL_HOLDER_HEADER + tomli_w.dumps(_label_holder(job)),
+        f"label-holder/{CONFIG_FILE}": gateway.config(),
         "README.md": f"# A flwr_vfl deployment\n\n{commands}",
     }
     for name in job.names:

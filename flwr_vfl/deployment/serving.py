@@ -39,9 +39,11 @@ from flwr.supernode.runtime.run_clientapp import push_message, push_task_output
 from flwr_vfl.clients.app import add_file_handlers
 from flwr_vfl.clients.config import load_party
 from flwr_vfl.clients.polling import PollingApp
+from flwr_vfl.deployment.instructions import NODE_SECRET_FILE
 from flwr_vfl.errors import InputError
 from flwr_vfl.log import logger
 from flwr_vfl.protocol.refusals import Refusal
+from flwr_vfl.settings import beside
 from flwr_vfl.simulation.runtimes.quiet import environment
 
 App = Callable[[Message, Context], Message]
@@ -50,19 +52,27 @@ _HOST = "127.0.0.1"
 # Asking for a task 20 times a second takes a tenth of a core, so an idle party asks less often.
 _BUSY_PAUSE_SECONDS, _IDLE_PAUSE_SECONDS, _IDLE_AFTER_SECONDS = 0.05, 0.25, 5
 _MESSAGE_SECONDS = 10
+_OPEN_NODE = (
+    "The SuperNode asks for no secret, so any process on this machine can take its messages. Write "
+    f"one into {NODE_SECRET_FILE} beside the party's file, and start the node with "
+    f"--superexec-auth-secret-file {NODE_SECRET_FILE}."
+)
 _OTHER_APP = "This node answers only flwr_vfl's requests."
 
 
 def serve_party(path: Path, port: int, secret_file: Path | None = None) -> NoReturn:
     """Be the party in the file at `path` for the SuperNode on this machine's `port`, for ever.
 
-    The SuperNode may start later, or restart. `secret_file` is its SuperExec secret, if any.
+    The SuperNode may start later, or restart. `secret_file` is its SuperExec secret, and by
+    default ``node-secret`` beside `path`.
     """
     node, app = load_party(path), PollingApp(add_file_handlers(ClientApp(), lambda _: path))
     if node.party.has_trees:
         # Now, so that no run waits for it. If it is missing, the party's log will say so.
         with contextlib.suppress(ImportError):
             import_module("flwr_vfl.learners.trees")
+    if secret_file is None and (usual := beside(path, NODE_SECRET_FILE)).exists():
+        secret_file = usual
     request = api.AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])
     tasks, status = _connect(port, *_authentication(secret_file)), ""
     ready, idle_at = f"Answering as the party '{node.name}'", 0.0
@@ -73,6 +83,8 @@ def serve_party(path: Path, port: int, secret_file: Path | None = None) -> NoRet
             token, latest = "", _explain(error, port)
         if latest != status:
             logger.info("%s", status := latest)
+            if latest == ready and _is_open(port):
+                logger.warning(_OPEN_NODE)
         if not token:
             time.sleep(_BUSY_PAUSE_SECONDS if time.monotonic() < idle_at else _IDLE_PAUSE_SECONDS)
             continue
@@ -136,6 +148,16 @@ def _download(task: RuntimeHttpClient, tree: ObjectTree, context: Context) -> Me
     )
     vars(message.metadata)["_message_id"] = tree.object_id
     return message
+
+
+def _is_open(port: int) -> bool:
+    """Whether the SuperNode answers a request that lacks the secret. It asks for no task."""
+    try:
+        with contextlib.closing(_connect(port)) as stranger:
+            stranger.AcquireTask(api.AcquireTaskRequest())
+    except (httpx.HTTPError, ValueError):
+        return False
+    return True
 
 
 def _explain(error: Exception, port: int) -> str:

@@ -1,19 +1,14 @@
 """Submit a Flower run and find out how it ended: ``flwr run`` exits with 0 even if it fails."""
 
 import contextlib
-import json
-import os
 import re
-import shutil
-import subprocess
-import sysconfig
 import threading
 import time
 from collections.abc import Callable, Sequence
 
+from flwr_vfl.deployment.flower_command import ask_flwr, start_flwr
 from flwr_vfl.errors import VflError
 from flwr_vfl.flower import require
-from flwr_vfl.simulation.runtimes.quiet import QUIET
 
 _STARTED = re.compile(r"Successfully started run (\d+)")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -45,13 +40,12 @@ def submit(
             with contextlib.suppress(VflError):
                 if (status := _status(run, connection)[0]) == "pending":
                     stuck.set()
-                    with _flwr("stop", run, *connection) as stopping:
-                        stopping.communicate()
+                    ask_flwr("stop", run, *connection)
                     process.terminate()
                 if status != "starting":
                     return
 
-    with _flwr("run", app, *connection, "--stream", *options) as process:
+    with start_flwr("run", app, *connection, "--stream", *options) as process:
         for line in process.stdout or ():
             if not run and (started := _STARTED.search(line)):
                 run = started[1]
@@ -86,25 +80,8 @@ def _outcome(run: str, connection: Sequence[str]) -> tuple[str, str]:
 
 
 def _status(run: str, connection: Sequence[str]) -> tuple[str, str]:
-    with _flwr("list", *connection, "--run-id", run, "--format", "json") as process:
-        output = process.communicate()[0]
-    try:
-        (found,) = json.JSONDecoder().raw_decode(output, output.index("{"))[0]["runs"]
-    except (ValueError, KeyError) as error:
+    if not (found := ask_flwr("list", *connection, "--run-id", run).get("runs")):
         raise VflError(
             f"The SuperLink does not say how the run {run} stands. Ask it with 'flwr list'."
-        ) from error
-    return found["status"], found.get("status-details", "")
-
-
-def _flwr(*arguments: str) -> "subprocess.Popen[str]":
-    # This environment's Flower, whether or not the environment is activated.
-    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
-    return subprocess.Popen(
-        [shutil.which("flwr", path=path) or "flwr", *arguments],
-        env=QUIET | dict(os.environ) | {"PATH": path, "PYTHONUNBUFFERED": "1"},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        encoding="utf-8",
-        errors="replace",
-    )
+        )
+    return found[0]["status"], found[0].get("status-details", "")

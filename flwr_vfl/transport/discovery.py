@@ -23,8 +23,9 @@ class NodeDirectory:
     Parameters
     ----------
     pins : mapping
-        For a party, the only node id that may claim its name. Ids are stable, and tied to a key,
-        when the SuperLink authenticates nodes. If all are pinned, no other node is greeted.
+        For a party, the only node id that may claim its name, and it may claim no other. Ids are
+        stable, and tied to a key, when the SuperLink authenticates nodes. If all are pinned, no
+        other node is greeted.
     patience : float
         How long a party is searched for. Nodes that gave no name are asked a few times within it.
     timeout : float
@@ -158,10 +159,15 @@ class NodeDirectory:
         return greeting.party if self._may_claim(greeting.party, node) else None
 
     def _may_claim(self, party: str, node: int) -> bool:
-        if party in self._parties and self._pins.get(party, node) != node:
+        if party not in self._parties:
+            return False
+        if self._pins.get(party, node) != node:
             logger.warning("Refused node %d: '%s' is pinned to another node.", node, party)
             return False
-        return party in self._parties
+        if party not in self._pins and node in self._pins.values():
+            logger.warning("Refused node %d as '%s': it is pinned to another name.", node, party)
+            return False
+        return True
 
     def _refuse_version(self, node: int, error: ProtocolVersionError) -> None:
         try:

@@ -1,4 +1,4 @@
-"""Stock Flower processes on loopback, with TLS and node authentication.
+"""Stock Flower processes on loopback, with TLS and node authentication, behind nginx.
 
 Each side runs the very commands in the README that ``flwr-vfl new`` wrote, in its own folder.
 """
@@ -18,9 +18,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
+from flwr_vfl.deployment.gateway import Gateway
 from flwr_vfl.simulation.runtimes.quiet import QUIET
 
-LINK = "superlink"
+LINK, GATEWAY = "superlink", "gateway"
 _HOST = "127.0.0.1"
 _LONGEST_WAIT_SECONDS = 900
 _REJOIN_SECONDS = 5
@@ -30,6 +31,14 @@ def free_port() -> int:
     """Return a port on loopback that nothing listens on."""
     with socket.create_server((_HOST, 0)) as probe:
         return int(probe.getsockname()[1])
+
+
+def free_address() -> str:
+    """Return an address for a gateway, whose SuperLink's port is free too."""
+    while True:
+        gateway = Gateway("localhost", free_port())
+        with contextlib.suppress(OSError), socket.create_server((_HOST, gateway.link_port)):
+            return gateway.address
 
 
 def shell_blocks(markdown: str) -> list[str]:
@@ -54,6 +63,7 @@ class Cluster:
         self.environment: dict[str, str] = {}
         self.ports: dict[str, int] = defaultdict(free_port)
         self._blocks = shell_blocks((folder / "README.md").read_text())
+        self.gateway = Gateway.at(re.findall(r"--superlink (\S+)", self.command("--superlink"))[0])
 
     def __enter__(self) -> Self:
         return self
@@ -67,22 +77,27 @@ class Cluster:
         return next(block for block in self._blocks if text in block)
 
     def start_link(self) -> None:
-        """Start the SuperLink, and return once it listens."""
+        """Start the SuperLink and, unless it runs, the gateway. Return once both listen."""
         if not (self.holder / "ca.crt").exists():
             self.call(self.command("openssl"), self.holder)
-        self.start(LINK, self.holder, command := self.command("flower-superlink"))
-        port = int(re.findall(r"--port (\d+)", command)[0])
-        self.wait_until(lambda: listens(port), LINK)
+        self.start(LINK, self.holder, self.command("flower-superlink"))
+        if GATEWAY not in self.processes:
+            # Root's nginx would become the user nobody, who does not exist in a user namespace.
+            user = " -g 'user root;'" if os.geteuid() == 0 else ""
+            self.start(GATEWAY, self.holder, self.command("nginx") + user)
+        self.wait_until(lambda: listens(self.gateway.port), GATEWAY)
+        self.wait_until(lambda: listens(self.gateway.link_port), LINK)
 
     def register(self, party: str) -> int:
-        """Register a party's key with the SuperLink, and return its node's id."""
+        """Register a party's key, pin its name, and return its node's id."""
         self._keyed(party)
-        lines = self.command("supernode register").splitlines()
-        output = self.call(next(line for line in lines if f"/{party}/" in line), self.folder)
+        first = shlex.split(self.command("flwr-vfl register").splitlines()[0])
+        own = [*first[:2], party, first[3].replace(f"/{first[2]}/", f"/{party}/"), *first[4:]]
+        output = self.call(shlex.join(own), self.folder)
         return int(re.findall(r"SuperNode (\d+)", output)[0])
 
-    def start_node(self, name: str, *, serve: bool = False, flags: str = "") -> None:
-        """Start a SuperNode in ``parties/NAME``, with further `flags`.
+    def start_node(self, name: str, *, serve: bool = False) -> None:
+        """Start a SuperNode in ``parties/NAME``.
 
         Parameters
         ----------
@@ -91,9 +106,9 @@ class Cluster:
         """
         folder = self._keyed(name)
         command = self.command("--isolation process" if serve else "--node-config")
-        self.start(name, folder, f"{command} --port {self.ports[name]} {flags}")
+        self.start(name, folder, f"{command} --port {self.ports[name]}")
         if serve and f"{name}-serve" not in self.processes:
-            self.start_serving(name, flags)
+            self.start_serving(name)
 
     def rejoin(self, name: str, *, serve: bool = False) -> None:
         """Start a killed SuperNode until it is let in, which takes up to a minute."""
@@ -105,9 +120,9 @@ class Cluster:
                 self.kill(name)
                 time.sleep(_REJOIN_SECONDS)
 
-    def start_serving(self, name: str, flags: str = "") -> None:
+    def start_serving(self, name: str) -> None:
         """Start ``flwr-vfl serve`` for a party's node, as the process ``NAME-serve``."""
-        command = f"{self.command('flwr-vfl serve')} --port {self.ports[name]} {flags}"
+        command = f"{self.command('flwr-vfl serve')} --port {self.ports[name]}"
         self.start(f"{name}-serve", self.folder / "parties" / name, command)
 
     def submit(self, name: str, **config: str) -> None:
@@ -131,7 +146,7 @@ class Cluster:
 
     def start(self, name: str, folder: Path, command: str) -> None:
         """Start shell commands in `folder`. Each side has a home folder of its own."""
-        path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+        path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"], "/usr/sbin"])
         home = self.holder if folder == self.folder else folder
         # Progress is read off the logs.
         own = {"PATH": path, "HOME": str(home), "FLWR_LOG_LEVEL": "INFO"}

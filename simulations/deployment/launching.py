@@ -13,7 +13,7 @@ from flwr_vfl.settings import read_toml
 from flwr_vfl.simulation.job import secret_of
 from flwr_vfl.store import storage
 from flwr_vfl.store.layout import SideStore
-from simulations.deployment.cluster import Cluster, free_port
+from simulations.deployment.cluster import Cluster, free_address
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def deployed(job: Job, served: Container[str] = ()) -> Iterator[Cluster]:
     served : container of str
         The parties that run ``flwr-vfl serve``. The others run the bundle's code.
     """
-    write_deployment(job, f"localhost:{free_port()}")
+    write_deployment(job, free_address())
     renew_stores(job)
     with Cluster(job.out) as cluster:
         file = cluster.holder / DEFAULT_FILE

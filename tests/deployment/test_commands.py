@@ -10,12 +10,15 @@ import pytest
 from flwr.app import Context, RecordDict
 from flwr.cli.build import build_fab_from_disk
 from flwr.clientapp import ClientApp
+from typer.main import get_command
 
-from flwr_vfl import VflError, server_app
+from flwr_vfl import VflError, cli, server_app
 from flwr_vfl.cli import main
 from flwr_vfl.clients.app import add_file_handlers
 from flwr_vfl.clients.config import load_party
 from flwr_vfl.clients.settings import PRESETS
+from flwr_vfl.deployment import registration
+from flwr_vfl.deployment.gateway import Gateway
 from flwr_vfl.deployment.instructions import instructions
 from flwr_vfl.protocol.envelope import MATCH
 from flwr_vfl.settings import read_toml
@@ -75,7 +78,49 @@ def test_each_side_gets_its_own_settings_and_nobody_the_seed(out):
         "labels": labels,
         "rows": {},
     }
-    assert "register 'parties/my shop/node-key.pub' vfl" in (out / "README.md").read_text()
+    assert (
+        "register 'my shop' 'parties/my shop/node-key.pub' vfl" in (out / "README.md").read_text()
+    )
+
+
+def test_new_takes_every_flag_of_train(tmp_path, monkeypatch, capsys):
+    commands = get_command(cli.app).commands
+    train, new = ({flag.opts[0] for flag in commands[name].params} for name in ("train", "new"))
+    assert new == train | {"--superlink"}
+    monkeypatch.chdir(tmp_path)
+    assert command(f"{NEW} --positive yes --trusted a --privacy strict --seed 1") == 0
+    holder = read_toml(Path("out/label-holder/label-holder.toml"))
+    assert (holder["positive"], holder["trusted"]) == ("yes", ["a"])
+    assert read_toml(Path("out/parties/a/party.toml"))["privacy"] == "strict"
+    assert "only a simulation uses them: seed" in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize(
+    ("address", "listen", "link"),
+    [
+        ("vfl.example.org:8000", "8000", 8001),
+        ("vfl.example.org:443", "443", 8001),
+        ("localhost:9000", "127.0.0.1:9000", 9001),
+        ("[2001:db8::1]:9000", "[::]:9000", 9001),
+    ],
+)
+def test_the_superlink_is_on_loopback_wherever_the_gateway_is(address, listen, link):
+    gateway = Gateway.at(address)
+    assert f"listen {listen} ssl;" in gateway.config()
+    assert f"server 127.0.0.1:{link};" in gateway.config()
+    assert f"flower-superlink --host 127.0.0.1 --port {link} " in instructions(["a"], gateway)
+
+
+def test_registering_pins_a_name_and_keeps_the_rest_of_the_file(out, monkeypatch, capsys):
+    file, nodes = out / "label-holder/label-holder.toml", iter([2**64 - 1, 5, 6])
+    file.write_text(before := file.read_text() + "# Mine.\n")
+    monkeypatch.setattr(registration, "ask_flwr", lambda *_: {"node-id": next(nodes)})
+    assert command("register myshop a.csv") == command("register a absent.pub") == 2
+    assert "Did you mean 'my shop'" in capsys.readouterr().err
+    for name in ("a", "'my shop'", "'my shop'"):
+        assert command(f"register {name} a.csv") == 0
+    assert read_toml(file)["pins"] == {"a": 2**64 - 1, "my shop": 6}
+    assert file.read_text().startswith(before)
 
 
 def test_new_overwrites_nothing_and_checks_the_address(out, capsys):
@@ -193,7 +238,7 @@ def test_a_party_that_turns_to_trees_is_told_what_to_install(out, monkeypatch):
 
 
 def test_the_manual_gives_the_commands_that_new_prints_with_serve_first():
-    printed = shell_blocks(instructions(["bank", "shop"], "vfl.example.org:8000"))
+    printed = shell_blocks(instructions(["bank", "shop"], Gateway.at("vfl.example.org:8000")))
     manual = shell_blocks((Path(__file__).parents[2] / "docs/deployment.md").read_text())
     assert [block for block in manual if block in printed] == printed
     nodes = [block for block in printed if block.startswith("flower-supernode")]

@@ -1,7 +1,11 @@
-"""A stock SuperLink and SuperNodes on loopback, with TLS and node authentication."""
+"""A stock SuperLink and SuperNodes on loopback, with TLS and node authentication, behind nginx."""
 
 import math
 import shutil
+import sqlite3
+import ssl
+from contextlib import closing
+from http.client import HTTPSConnection
 
 import pandas as pd
 import pytest
@@ -9,11 +13,12 @@ import tomli_w
 
 import flwr_vfl
 from flwr_vfl.deployment import submission
+from flwr_vfl.deployment.registration import register
 from flwr_vfl.deployment.requirements import party_requirements
 from flwr_vfl.deployment.scaffold import write_deployment
 from flwr_vfl.settings import read_toml
 from flwr_vfl.store import storage
-from simulations.deployment.cluster import Cluster, free_port
+from simulations.deployment.cluster import Cluster, free_address, free_port
 from simulations.deployment.launching import renew_stores
 from simulations.deployment.live_load import start_endpoint
 from tests.deployment.small_install import only_requirements
@@ -28,6 +33,13 @@ def edit(file, **keys):
     before = read_toml(file)
     tables = {key: before[key] | keys[key] for key in ("data", "rows") if key in keys}
     file.write_text(tomli_w.dumps(before | keys | tables))
+
+
+def stored_counts(cluster):
+    """Return how many runs and nodes the SuperLink knows."""
+    with closing(sqlite3.connect(cluster.holder / "superlink.db")) as database:
+        count = "SELECT COUNT(*) FROM {}".format
+        return {table: database.execute(count(table)).fetchone()[0] for table in ("run", "node")}
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +62,7 @@ def cluster(job):
     The parties b and c can import only what their requirements.txt would have installed, and that
     of b is written for a scorecard.
     """
-    write_deployment(job, f"localhost:{free_port()}")
+    write_deployment(job, free_address())
     renew_stores(job)
     trees = party_requirements(flwr_vfl.Party(data="b.csv", learner="trees"))
     (job.out / "parties" / "b" / "requirements.txt").write_text(trees)
@@ -59,11 +71,10 @@ def cluster(job):
     with Cluster(job.out) as cluster:
         cluster.start_link()
         pins = {name: cluster.register(name) for name in job.names}
-        edit(cluster.holder / "label-holder.toml", pins={"a": pins["a"]})
+        assert read_toml(cluster.holder / "label-holder.toml")["pins"] == pins
         cluster.start_node("a")
-        (job.out / "parties/b/secret").write_text("for the node and flwr-vfl serve alone")
         cluster.environment = only_requirements(job.out / "parties" / "b")
-        cluster.start_node("b", serve=True, flags="--superexec-auth-secret-file secret")
+        cluster.start_node("b", serve=True)
         # Nothing listens there, so c answers only if it reaches its node directly.
         cluster.environment = {"HTTP_PROXY": f"http://127.0.0.1:{free_port()}"}
         cluster.environment |= only_requirements(job.out / "parties" / "c")
@@ -107,7 +118,7 @@ def test_a_scorecard_trains_and_explains_live(cluster, job):
     # The stock party has answered a lookup above, and takes many seconds for each message.
     file = cluster.holder / "label-holder.toml"
     before = file.read_text()
-    edit(file, parties=["b", "c"], pins={}, scorecard=True, max_influence=3.0)
+    edit(file, parties=["b", "c"], scorecard=True, max_influence=3.0)
     edit(job.out / "parties/b/party.toml", learner="trees", levels=8, reason_codes={"x0": "R1"})
     status, output = cluster.run(model="card")
     assert status == 0, output
@@ -138,9 +149,47 @@ def test_a_party_that_serves_never_runs_the_bundle(cluster):
     assert [path.parent.name for path in cluster.folder.rglob("ran-the-bundle")] == ["a"]
 
 
-def test_serve_says_when_the_node_wants_a_secret(cluster):
+def test_the_gateway_refuses_a_run_and_a_key(cluster, monkeypatch):
+    (home := cluster.folder / "parties" / "outsider").mkdir()
+    cluster.call(cluster.command("ssh-keygen"), home)
+    outside = {"address": cluster.gateway.address, "root-certificates": f"{cluster.holder}/ca.crt"}
+    (home / "config.toml").write_text(tomli_w.dumps({"superlink": {"vfl": outside}}))
+    monkeypatch.setenv("FLWR_HOME", str(home))
+    file, before = cluster.holder / "label-holder.toml", stored_counts(cluster)
+    settings, shown = file.read_text(), []
+    with pytest.raises(flwr_vfl.VflError, match="did not start"):
+        submission.submit(str(cluster.folder / "app"), "vfl", [], shown.append)
+    with pytest.raises(flwr_vfl.VflError, match="was not registered") as refusal:
+        register("b", home / "node-key.pub", "vfl", file)
+    assert (stored_counts(cluster), file.read_text()) == (before, settings)
+    assert before["node"] == 3
+    assert "403" in " ".join(shown), refusal.value
+    assert "403" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/v1/control/list-runs",
+        "/v1/runtime/acquire-task",
+        "/v1/fleet/register-node",
+        "/v1/fleet/../control/list-runs",
+        "/v1/fleet/%2e%2e/control/list-runs",
+        "//v1/fleet//register-node",
+    ],
+)
+def test_the_gateway_passes_nothing_but_the_nodes_api(cluster, path):
+    trust = ssl.create_default_context(cafile=cluster.holder / "ca.crt")
+    with closing(HTTPSConnection("127.0.0.1", cluster.gateway.port, context=trust)) as connection:
+        connection.request("POST", path)
+        reply = connection.getresponse()
+        assert (reply.status, b"nginx" in reply.read()) == (403, True)
+
+
+def test_a_node_refuses_a_process_that_lacks_its_secret(cluster):
+    assert "asks for no secret" not in cluster.output("b-serve")
     command = f"flwr-vfl serve party.toml --port {cluster.ports['b']}"
-    cluster.start("secretless", cluster.folder / "parties" / "b", command)
+    cluster.start("secretless", cluster.folder / "parties" / "c", command)
     status, output = cluster.finish("secretless")
     assert (status, "Waiting" in output) == (2, False)
     assert "--superexec-auth-secret-file" in output
@@ -164,7 +213,7 @@ def test_a_failed_run_ends_with_its_reason_and_a_status(cluster):
 
 
 def test_a_run_that_cannot_start_is_reported(job, tmp_path, monkeypatch):
-    write_deployment(job.model_copy(update={"out": tmp_path}), f"localhost:{free_port()}")
+    write_deployment(job.model_copy(update={"out": tmp_path}), free_address())
     readme = tmp_path / "README.md"
     spoilt = readme.read_text().replace(",IP:127.0.0.1", "").replace('"127.0.0.1:', '"localhost:')
     readme.write_text(spoilt)

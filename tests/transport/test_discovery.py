@@ -91,6 +91,12 @@ def test_a_pinned_name_is_only_its_own_nodes(network, caplog):
         gather(network, pins={"b": genuine})
 
 
+def test_a_pinned_node_cannot_take_a_name_that_is_not_pinned(network, caplog):
+    with pytest.raises(PartyError, match="party 'b': no node took its name"):
+        gather(network, pins={"c": 101})
+    assert "Refused node 101 as 'b': it is pinned to another name" in caplog.text
+
+
 def test_with_every_name_pinned_no_other_node_hears_of_the_run(network):
     network.start("bystander", app=party_app())
     assert gather(network, pins={"a": 100, "b": 101}) == [100, 101]
