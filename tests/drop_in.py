@@ -68,5 +68,5 @@ def write_drop_in(app, data):
         (app / name).parent.mkdir(parents=True, exist_ok=True)
         (app / name).write_text(text)
     for name in write(tables(150, "ab"), data)["parties"]:
-        keys = f'name = "{name}"\ndata = "{name}.csv"\nstore = "{name}-store"\n'
+        keys = f'name = "{name}"\ndata = "{name}.csv"\nstore = "{name}-store"\nlevels = "off"\n'
         (data / f"{name}.toml").write_text(keys)

@@ -3,6 +3,9 @@
 It solves RVFR's Eq. 4 to 6 per row, by three means in turn: trying other rows' embeddings,
 gradient ascent through the purifier from several starts, and random search. Every candidate is
 judged by the real model, and each row keeps its worst.
+
+Liars that are held to their levels have few messages. It tries them all, which is the exact worst
+case, and the other rows' embeddings too, in case the defence lets one of those through.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,6 +15,7 @@ from torch import Tensor
 
 from flwr_vfl.defenses import Consensus, Purification
 from flwr_vfl.hooks.server import Blocks, join, masked, split_like
+from flwr_vfl.prediction.enumeration import every_answer, with_messages
 from flwr_vfl.prediction.model import ServerModel
 
 _DONORS = 10
@@ -20,6 +24,7 @@ _STEPS = 20
 _STEPS_PER_LOOK = 5
 _RANDOM_STEPS = 15
 _PROVEN_ROWS = 40
+_TURNS = 2
 
 
 def always_overrules(model: ServerModel) -> bool:
@@ -63,6 +68,8 @@ class AdaptiveAttack:
         self._forged, self._mask = self._honest.clone(), mask.clone()
         self._spared = torch.zeros_like(mask[:, 0])
         self._harm = torch.full_like(self._honest[:, 0], -torch.inf)
+        tables = model.levels.values if certify or model.holds_to_levels else {}
+        self._levels = {p: tables[p] for p in liars if p in tables and p not in model.trusted}
 
     def run(self) -> tuple[Blocks, Tensor]:
         """Return the blocks and the mask that do each row the most harm."""
@@ -72,13 +79,41 @@ class AdaptiveAttack:
         if self._liars.any():
             for donated in self._donations():
                 self._try(rows := self._open_rows(), donated[rows])
-            self._spare_the_proven()
-            for restart in range(_RESTARTS):
-                self._ascend(restart)
-            for step in range(_RANDOM_STEPS):
-                rows = self._open_rows()
-                self._try(rows, self._forged[rows] + 0.1 * 2 ** (step % 5) * self._noise(rows))
+            if self._levels:
+                self._try_levels()
+            if len(self._levels) < self._liars.sum():
+                self._search()
         return masked(split_like(self._forged, self._blocks), self._mask), self._mask
+
+    def _search(self) -> None:
+        self._spare_the_proven()
+        for restart in range(_RESTARTS):
+            self._ascend(restart)
+        for step in range(_RANDOM_STEPS):
+            rows = self._open_rows()
+            self._try(rows, self._forged[rows] + 0.1 * 2 ** (step % 5) * self._noise(rows))
+
+    def _try_levels(self) -> None:
+        """Try every combination of the liars' levels, or if those are too many, each in turn."""
+        groups = [self._levels]
+        if not self._model.tries([*self._levels]):
+            groups = _TURNS * [{party: values} for party, values in self._levels.items()]
+        for gone in (self._absent & False, self._absent)[: 1 + bool(self._absent.any())]:
+            for group in groups:
+                self._try_group(group, gone)
+
+    def _try_group(self, group: Blocks, gone: Tensor) -> None:
+        if not len(rows := self._open_rows()):
+            return
+        mask = (self._mask[rows] | self._honest_mask[rows] & self._absent) & ~gone
+        blocks = split_like(self._forged[rows], self._blocks)
+        worst = []
+        for part, choices, scores in every_answer(self._scores, blocks, mask, group):
+            labels = self._labels[rows[part]].repeat_interleave(len(choices), 0)
+            harm = self._harm_of(scores.flatten(0, 1), labels)
+            worst.append(choices[harm.view(len(part), -1).argmax(1)])
+        blocks, mask = with_messages(blocks, mask, group, torch.cat(worst))
+        self._judge(rows, join(blocks), mask)
 
     def _open_rows(self) -> Tensor:
         """Return the rows still worth attacking. For AUC and R², more harm always counts."""
@@ -88,7 +123,8 @@ class AdaptiveAttack:
     def _spare_the_proven(self) -> None:
         """Spend the costly steps on few of the certified rows: enough to test the certificates."""
         model = self._model
-        if model.task.kind == "multiclass" and (self._certify or always_overrules(model)):
+        is_strict = self._certify or always_overrules(model)
+        if model.task.kind == "multiclass" and is_strict and not model.tries():
             without = self._honest_mask & ~self._liars & ~self._absent
             proven = model.predict(self._blocks, without, certify=True).certified
             if proven is not None:
@@ -174,16 +210,23 @@ class AdaptiveAttack:
         if self._absent.any():
             self._judge(rows, forged, mask & ~self._absent)
 
-    def _judge(self, rows: Tensor, forged: Tensor, mask: Tensor) -> None:
-        blocks = masked(split_like(forged, self._blocks), mask)
-        task, labels = self._model.task, self._labels[rows]
-        scores = task.shift(self._model.predict(blocks, mask, certify=self._certify).scores)
+    def _scores(self, blocks: Blocks, mask: Tensor) -> Tensor:
+        sent = masked(blocks, mask)
+        return self._model.predict(sent, mask, certify=self._certify, prove=False).scores
+
+    def _harm_of(self, scores: Tensor, labels: Tensor) -> Tensor:
+        task = self._model.task
+        scores = task.shift(scores)
         if task.is_regression:
             harm = task.losses(scores, labels)
         else:
             own = scores.gather(1, labels[:, None])[:, 0]
             harm = scores.scatter(1, labels[:, None], -torch.inf).amax(1) - own
-        harm = -harm if self._targeted else harm
+        return -harm if self._targeted else harm
+
+    def _judge(self, rows: Tensor, forged: Tensor, mask: Tensor) -> None:
+        scores = self._scores(split_like(forged, self._blocks), mask)
+        harm = self._harm_of(scores, self._labels[rows])
         worse = harm > self._harm[rows]
         kept = rows[worse]
         self._harm[kept], self._forged[kept], self._mask[kept] = (

@@ -80,7 +80,7 @@ class Insider(PartyHook):
             table.take(rows[rows >= 0])
         )
         embeddings = forward_frozen(own.bottom, torch.from_numpy(inputs).to(own.example))
-        return torch.from_numpy(rows >= 0), embeddings
+        return torch.from_numpy(rows >= 0), own.to_levels(embeddings)
 
 
 @dataclass(kw_only=True)

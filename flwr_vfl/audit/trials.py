@@ -9,6 +9,7 @@ from torch import Tensor
 from flwr_vfl.attacks.adaptive import AdaptiveAttack, always_overrules
 from flwr_vfl.attacks.lies import Lie, Noise, Scale, SignFlip
 from flwr_vfl.data.labels.splitting import TEST, TRAIN, VALIDATION
+from flwr_vfl.heads.intervals import Interval
 from flwr_vfl.hooks.party import PartyContext
 from flwr_vfl.hooks.pipeline import Pipeline
 from flwr_vfl.hooks.server import Blocks, masked
@@ -17,7 +18,7 @@ from flwr_vfl.models.task import weighted_mean
 from flwr_vfl.plugins import Reference
 from flwr_vfl.prediction.embedded import Embedded
 from flwr_vfl.prediction.hook_lists import build_hooks
-from flwr_vfl.prediction.model import ServerModel
+from flwr_vfl.prediction.model import Outcome, ServerModel
 from flwr_vfl.randomness import seeded
 from flwr_vfl.strategies.frozen import fit_final
 
@@ -56,7 +57,9 @@ class Trial:
         self._known = data.part(TRAIN)
         # Asking for certificates changes no answer of a model that always overrules.
         self._certify = certify or (always_overrules(model) and not model.task.is_regression)
-        clean = self._clean = model.predict(rows.blocks, rows.mask, certify=self._certify)
+        self._is_held = bool(model.tries()) and (self._certify or model.holds_to_levels)
+        self._intervals: dict[tuple[str, ...], Interval | None] = {}
+        clean = self._clean = self._predict(rows.blocks, rows.mask)
         self.clean = model.task.measure(clean.scores, rows.targets, rows.weights)
         self.clean["named"] = float(clean.suspects.any(1).double().mean())
 
@@ -64,25 +67,27 @@ class Trial:
         """Return the scores under `attack`; of its variants, the one that hurts most.
 
         ``named`` is the share of rows on which every liar that holds the row was a suspect.
-        ``certificates_broken`` counts rows that were certified, and whose class changed. For an
-        additive model, ``outside_interval`` counts answers that left their exact interval, and
+        ``certificates_broken`` counts rows that were certified, and whose class changed. For a
+        model with intervals, ``outside_interval`` counts answers that left theirs, and
         ``at_an_end`` is the largest share of rows that reached one of its ends.
         """
         columns = torch.tensor([party in liars for party in self.rows.blocks])
         results, broken, gaps = [], [], []
+        interval = self._interval(liars)
+        certified = interval.certified if interval else self._clean.certified
         for blocks, mask in self._variants(attack, liars, columns.to(self.rows.mask.device)):
-            task, outcome = self.model.task, self.model.predict(blocks, mask, certify=self._certify)
+            task, outcome = self.model.task, self._predict(blocks, mask)
             result = task.measure(outcome.scores, self.rows.targets, self.rows.weights)
             told = mask[:, columns]
             if told.any():
                 named = (outcome.suspects[:, columns] | ~told).all(1)[told.any(1)]
                 result["named"] = float(named.double().mean())
-            if self._clean.certified is not None:
+            if certified is not None:
                 changed = task.decide(outcome.scores) != task.decide(self._clean.scores)
                 # On a row that already lacks other parties, these liars exceed the allowance.
-                allowed = self.rows.mask[:, ~columns].all(1) & self._clean.certified
+                allowed = self.rows.mask[:, ~columns].all(1) & certified
                 broken += [int((changed & allowed).sum())]
-            gaps += [self._gaps(outcome.scores, liars)] if self.model.has_points else []
+            gaps += [self._gaps(outcome.scores, interval)] if interval else []
             results.append(result)
         worst = min(results, key=self.score)
         if gaps:
@@ -94,19 +99,28 @@ class Trial:
 
     def certified(self) -> float | None:
         """Return the share of rows that are right and certified, if the model certifies."""
-        outcome = self.model.predict(self.rows.blocks, self.rows.mask, certify=True)
-        proven = outcome.proven(self.model.task, self.rows.targets)
-        return None if proven is None else float(weighted_mean(proven, self.rows.weights))
+        rows = self.model.sample_to_certify(self.rows)
+        outcome = self.model.predict(rows.blocks, rows.mask, certify=True)
+        proven = outcome.proven(self.model.task, rows.targets)
+        return None if proven is None else float(weighted_mean(proven, rows.weights))
 
     def score(self, result: dict[str, float]) -> float:
         """Return the figure that sums `result` up."""
         return result.get(self.model.task.headline(result), 0.0)
 
-    def _gaps(self, scores: Tensor, liars: Sequence[str]) -> Tensor:
-        """Return how far inside the honest rows' intervals the answers `scores` lie."""
+    def _predict(self, blocks: Blocks, mask: Tensor) -> Outcome:
+        return self.model.predict(blocks, mask, certify=self._certify, prove=False)
+
+    def _interval(self, liars: Sequence[str]) -> Interval | None:
+        """Return the honest rows' intervals against these `liars`, if the model keeps to any."""
+        model, rows, key = self.model, self.rows, tuple(liars)
+        if key not in self._intervals and (model.has_points or self._is_held):
+            self._intervals[key] = model.interval(rows.blocks, rows.mask, self._clean.scores, liars)
+        return self._intervals.get(key)
+
+    def _gaps(self, scores: Tensor, interval: Interval) -> Tensor:
+        """Return how far inside the honest rows' `interval` the answers `scores` lie."""
         model, honest = self.model, self._clean.scores
-        interval = model.interval(self.rows.blocks, self.rows.mask, honest, liars)
-        assert interval is not None
         answers = scores.double()[:, 0] if model.task.is_regression else scores.double().softmax(1)
         if model.task.kind == "multiclass":
             answers = answers.gather(1, honest.argmax(1, keepdim=True))
@@ -137,4 +151,9 @@ class Trial:
             for target in strata.unique()[:_MOST_TARGETS]:
                 rows = (strata == target) & known.mask[:, columns].all(1)
                 if rows.any():
-                    yield sent({p: scale * known.blocks[p][rows].mean(0) for p in liars}), mask
+                    mean = {p: scale * known.blocks[p][rows].mean(0, keepdim=True) for p in liars}
+                    yield sent(mean), mask
+                    # A liar that knows it is held to its levels sends the nearest of them.
+                    levels = self.model.levels
+                    if scale == 1 and levels.values.keys() >= {*liars}:
+                        yield sent({p: levels.nearest(p, mean[p]) for p in liars}), mask

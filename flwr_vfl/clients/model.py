@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from flwr_vfl.clients.bottom import build_bottom, build_learner
+from flwr_vfl.clients.levels import level_count, place_levels
 from flwr_vfl.clients.limits import ReleaseLimit
 from flwr_vfl.clients.settings import PartySettings
 from flwr_vfl.clients.store import Store
@@ -24,6 +25,7 @@ from flwr_vfl.learners.model import LocalModel
 from flwr_vfl.models.levels import fit_levels, nearest_level
 from flwr_vfl.models.task import Loss
 from flwr_vfl.protocol.encoding import Encoding
+from flwr_vfl.protocol.refusals import Refusal, RefusedError
 from flwr_vfl.randomness import derive_key
 from flwr_vfl.store import storage
 from flwr_vfl.store.layout import PartyModelFiles, PartyStore
@@ -54,7 +56,13 @@ class Record:
     def load(cls, folder: Path) -> tuple[Self, dict[str, Tensor]]:
         """Return the record in a model's folder, with its rows and any final weights."""
         fields, tensors = storage.load(PartyModelFiles(folder).weights, "party model")
+        fields["settings"] = {"levels": "off"} | fields["settings"]
         return cls(**fields), tensors
+
+    @property
+    def is_before_format_3(self) -> bool:
+        """Whether it runs its hooks before its levels, and places those by plain k-means."""
+        return "max_versions_per_month" not in self.settings
 
     def save(self, folder: Path, tensors: Mapping[str, Tensor]) -> None:
         """Write the record into a model's folder."""
@@ -62,11 +70,21 @@ class Record:
 
 
 class PartyModel(LocalModel):
-    """A party's model with its release limits, its count of releases and its log."""
+    """A party's model with its release limits, its count of releases and its log.
+
+    Attributes
+    ----------
+    last_release : tuple of Tensor
+        Of the rows last released, the inputs that the learner saw, and ``[rows]``, true where the
+        hooks then left the embedding as it was.
+    """
+
+    last_release: tuple[Tensor, Tensor]
 
     def __init__(self, record: Record, settings: PartySettings, store: Store) -> None:
         self.record, self.store = record, store
-        self.settings = settings.for_model(record.settings)
+        self.settings = settings.for_model(record.settings, record.scores)
+        self.level_count = level_count(self.settings.levels, record.scores)
         self.files = store.files.model(record.model)
         self.folder = self.files.folder
         dtype, device = getattr(torch, self.settings.precision), choose_device(self.settings.device)
@@ -99,20 +117,53 @@ class PartyModel(LocalModel):
     @property
     def alters_embeddings(self) -> bool:
         """Whether what it releases may differ from what its learner computes."""
-        return bool(self.hooks or self.settings.clip or self.has_levels)
-
-    @property
-    def has_levels(self) -> bool:
-        """Whether each row leaves as one of a few values."""
-        return self.settings.levels is not None
+        return bool(self.hooks or self.settings.clip or self.level_count)
 
     def release(self, embeddings: Tensor, context: PartyContext, *, batch: bool = False) -> Tensor:
-        """Apply the hooks and then the limits, and log what leaves.
+        """Apply the hooks and the limits, and log what leaves.
 
+        Hooks come after levels, so that one can play a liar, and before the limits on real numbers.
         In a `batch`, dropout and batch statistics make the pass a version of its own, whose noise
         no other release may share.
         """
-        embeddings = super().release(embeddings, context)
+        hooks_come_last = bool(self.level_count) and not self.record.is_before_format_3
+        if not hooks_come_last:
+            embeddings = self._run_hooks(embeddings, context)
+        embeddings, bits = self._limit(embeddings, context, batch), {}
+        if self.level_count:
+            bits = {"bits": math.log2(self.level_count)}
+            embeddings = self._quantise(embeddings, context.phase, self.level_count)
+        if hooks_come_last:
+            embeddings = self._run_hooks(embeddings, context)
+            # Nothing bounds what a hook put in a level's place.
+            bits = bits if self.last_release[1].all() else {}
+        self.store.log(
+            "release",
+            model=self.record.model,
+            phase=context.phase,
+            step=self.step,
+            rows=len(context.ids),
+            width=self.width,
+            noise=self.settings.noise,
+            **bits,
+        )
+        return embeddings
+
+    def to_levels(self, embeddings: Tensor) -> Tensor:
+        """Return each row's nearest level, if there are levels. It counts and logs nothing."""
+        if not self.level_count:
+            return embeddings
+        return self._levels[nearest_level(embeddings, self._levels)]
+
+    def _run_hooks(self, embeddings: Tensor, context: PartyContext) -> Tensor:
+        changed = super().release(embeddings.clone() if self.hooks else embeddings, context)
+        is_kept = torch.full((len(embeddings),), not self.hooks)
+        if self.hooks and changed.shape == embeddings.shape:
+            is_kept = (changed == embeddings.to(changed.device)).all(1).cpu()
+        self.last_release = context.inputs, is_kept
+        return changed
+
+    def _limit(self, embeddings: Tensor, context: PartyContext, batch: bool) -> Tensor:
         limits, version = self.settings, ""
         if limits.max_versions is not None:
             # The same draws under two scales would cancel, and leave the bare embedding.
@@ -121,35 +172,29 @@ class PartyModel(LocalModel):
             file = self.record.fingerprint.get("sha256") or ""
             version = self.digest(scales, *((self.step, file, *context.ids) if batch else ()))
             self.store.count_version(version, limits.max_versions)
-        if limits.clip is not None:
-            key = derive_key(self.store.secret, "noise")
-            limit = ReleaseLimit(limits.clip, limits.noise, key, version)
-            embeddings = limit.on_release(embeddings, context)
-        bits = {}
-        if limits.levels is not None:
-            embeddings = self._quantise(embeddings, context.phase, limits.levels)
-            bits = {"bits": math.log2(limits.levels)}
-            levels = self._levels.cpu().numpy().tobytes().hex()
-            self.store.count_bits(self.digest(levels, str(limits.noise)), bits["bits"])
-        self.store.log(
-            "release",
-            model=self.record.model,
-            phase=context.phase,
-            step=self.step,
-            rows=len(context.ids),
-            width=self.width,
-            noise=limits.noise,
-            **bits,
-        )
-        return embeddings
+        if limits.clip is None:
+            return embeddings
+        key = derive_key(self.store.secret, "noise")
+        return ReleaseLimit(limits.clip, limits.noise, key, version).on_release(embeddings, context)
 
     def _quantise(self, embeddings: Tensor, phase: Phase, count: int) -> Tensor:
-        """Return each row's nearest level. The levels are chosen on training rows only."""
+        """Return each row's nearest level, and count the version. Training rows place them."""
+        record, is_new = self.record, phase == "train" and self.record.final is None
+        if record.final is None and not (self.step and (is_new or len(self._levels))):
+            raise RefusedError(Refusal.NEEDS_LEVELS_OFF, "A run asked for an untrained model.")
         # NaN would be one more value to tell rows apart by.
         embeddings = embeddings.nan_to_num(0.0, 0.0, 0.0)
-        if phase == "train":
+        if is_new and record.is_before_format_3:
             self._levels = fit_levels(embeddings, count)
-        return self._levels[nearest_level(embeddings, self._levels)]
+        elif is_new:
+            offset = self.bottom.state_dict().get("offset", 0.0)
+            self._levels = place_levels(embeddings, count, record.loss, offset)
+        levels = self._levels.cpu().numpy().tobytes().hex()
+        version = self.digest(levels, str(self.settings.noise))
+        if is_new:
+            self.store.count_this_month(record.model, version, self.settings.max_versions_per_month)
+        self.store.count_bits(version, math.log2(count))
+        return self.to_levels(embeddings)
 
     def digest(self, *extra: str | int) -> str:
         """Return a keyed digest of the function from a raw row to its embedding."""
@@ -175,7 +220,7 @@ class PartyModel(LocalModel):
         """Store the present weights as the finished model, with the `rows` that took part."""
         record = replace(self.record, final=version)
         final = {"rows": rows, "epoch": torch.tensor(self.epoch)} | self.hook_state()
-        final |= {"levels": self._levels} if self.has_levels else {}
+        final |= {"levels": self._levels} if self.level_count else {}
         record.save(self.folder, final | storage.nest("weights", self.bottom.state_dict()))
         # Only now, or a failed save would be taken for done when the request comes again.
         self.record = record

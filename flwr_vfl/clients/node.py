@@ -17,6 +17,7 @@ from flwr_vfl.protocol.messages import (
     Step,
 )
 from flwr_vfl.protocol.refusals import Refusal, RefusedError
+from flwr_vfl.schedules import SCHEDULES
 
 
 class PartyNode:
@@ -54,6 +55,8 @@ class PartyNode:
                 return self._lookups.answer(request, run), "lossless"
             case Start() | Step() | Finish():
                 self._allow("train")
+                if not isinstance(request, Finish) and self.party.levels != "off":
+                    self._allow_with_levels(request)
                 return self._sequencer.answer(request)
         return messages.Greeting(party=self.name), "lossless"
 
@@ -65,3 +68,16 @@ class PartyNode:
         if self.party.allow not in ("both", purpose):
             detail = f"A run asked to {purpose}, and 'allow' is '{self.party.allow}'."
             raise RefusedError(Refusal.NOT_ALLOWED, detail, key="allow")
+
+    def _allow_with_levels(self, request: Start | Step) -> None:
+        """Refuse a training that would need more versions than may leave, before it costs any."""
+        if not SCHEDULES[request.schedule].sends_scores:
+            raise RefusedError(
+                Refusal.NEEDS_LEVELS_OFF,
+                f"The {request.schedule} schedule takes a new version of every row in every round, "
+                "which 'levels' forbids. Use the one-shot schedule, or set levels = \"off\" to "
+                "release real numbers.",
+                key="levels",
+            )
+        if isinstance(request, Start):
+            self.store.check_this_month(request.model, self.party.max_versions_per_month)

@@ -50,8 +50,13 @@ class ReasonCodes:
         """The most that a row's code can reveal."""
         return math.log2(len(self._texts))
 
-    def release(self, inputs: Tensor) -> Tensor:
-        """Return as padded UTF-8 ``[rows, bytes]`` the code that moved each score most its way."""
+    def release(self, inputs: Tensor | None = None) -> Tensor:
+        """Return as padded UTF-8 ``[rows, bytes]`` the code that moved each score most its way.
+
+        It is about the rows that the model released last, as the party's hooks gave them to the
+        learner. A row whose score a hook changed or withheld gets no code.
+        """
+        inputs, is_kept = self._model.last_release
         parts = column_contributions(self._model, inputs)
         direction = torch.stack([*parts.values()]).sum(0).sign()
         sums = torch.zeros(len(self._texts), len(inputs), dtype=torch.float64)
@@ -59,4 +64,4 @@ class ReasonCodes:
             sums[self._texts.index(self._codes[name])] += parts[name] * direction
         encoded = np.array([text.encode() for text in self._texts])
         padded = torch.from_numpy(encoded.view(np.uint8).reshape(len(encoded), -1))
-        return padded[sums.argmax(0)]
+        return padded[sums.argmax(0) * is_kept]

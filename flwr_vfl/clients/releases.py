@@ -50,7 +50,7 @@ def store_at(path: Path) -> Store:
 
 def releases(store: Store) -> list[Released]:
     """Return the releases in the order in which they began."""
-    groups = _by_day(store, "release", "model", "phase", "width", "noise")
+    groups = _by_day(store, "release", "model", "phase", "width", "noise", "bits")
     return [
         Released(
             first=entries[0]["time"],
@@ -61,10 +61,21 @@ def releases(store: Store) -> list[Released]:
             rows=sum(entry["rows"] for entry in entries),
             width=width,
             noise=noise,
-            bits=entries[0].get("bits"),
+            bits=bits,
         )
-        for (_, model, phase, width, noise), entries in groups.items()
+        for (_, model, phase, width, noise, bits), entries in groups.items()
     ]
+
+
+def bits_revealed(store: Store) -> tuple[int, float] | None:
+    """Return how many versions have left, and the most that they reveal of a row that they score.
+
+    There is no such bound, and it returns None, once any row has left as real numbers.
+    """
+    if any("bits" not in entry for entry in store.read_log("release") if entry["rows"]):
+        return None
+    bits = store.released_bits()
+    return len(bits), sum(bits.values())
 
 
 def queries(store: Store) -> list[Asked]:
@@ -91,5 +102,5 @@ def refusals(store: Store) -> list[tuple[dict[str, Any], int]]:
 def _by_day(store: Store, event: str, *keys: str) -> dict[tuple[Any, ...], list[dict[str, Any]]]:
     groups: dict[tuple[Any, ...], list[dict[str, Any]]] = defaultdict(list)
     for entry in store.read_log(event):
-        groups[entry["time"].partition("T")[0], *(entry[key] for key in keys)].append(entry)
+        groups[entry["time"].partition("T")[0], *(entry.get(key) for key in keys)].append(entry)
     return groups

@@ -4,14 +4,15 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
+from flwr_vfl.clients.levels import Levels, level_count
 from flwr_vfl.data.options import ReadOptions
 from flwr_vfl.devices import DeviceName
 from flwr_vfl.errors import InputError
 from flwr_vfl.learners.settings import LearnerSettings
 from flwr_vfl.plugins import Plugin, Reference
-from flwr_vfl.protocol.messages import MAX_WIDTH
+from flwr_vfl.protocol.messages import MAX_LEVELS, MAX_WIDTH
 
 PRESETS: dict[str, dict[str, Any]] = {
     "off": {},
@@ -40,6 +41,15 @@ def beyond_preset(keys: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in keys.items() if key not in preset or preset[key] != value}
 
 
+def _checked_levels(value: Any) -> Any:
+    if value is None:
+        return "off"
+    value = int(value) if isinstance(value, str) and value.isdecimal() else value
+    if value not in ("auto", "off", *range(2, MAX_LEVELS + 1)):
+        raise ValueError(f'it should be "auto", "off" or a number from 2 to {MAX_LEVELS}')
+    return value
+
+
 class PartySettings(ReadOptions, LearnerSettings):
     """How a party reads its data, trains its bottom and limits what it releases.
 
@@ -61,7 +71,8 @@ class PartySettings(ReadOptions, LearnerSettings):
     noise: float = Field(default=0.0, ge=0)
     decorrelation: float = Field(default=0.0, ge=0)
     max_versions: PositiveInt | None = None
-    levels: int | None = Field(default=None, ge=2, le=256)
+    levels: Annotated[Levels, BeforeValidator(_checked_levels)] = "auto"
+    max_versions_per_month: PositiveInt | None = 4
     reason_codes: dict[str, Annotated[str, Field(min_length=1, max_length=60)]] = Field(
         default_factory=dict
     )
@@ -94,8 +105,11 @@ class PartySettings(ReadOptions, LearnerSettings):
         """Return these settings as JSON, without where the data lies."""
         return self.model_dump(mode="json", include=set(PartySettings.model_fields))
 
-    def for_model(self, stored: Mapping[str, Any]) -> "PartySettings":
+    def for_model(self, stored: Mapping[str, Any], scores: int | None = None) -> "PartySettings":
         """Return these settings for a stored model: its own structure, and never less noise.
+
+        The default of `levels` is for new models. One that is given also rules out a stored model
+        that has more for its `scores`.
 
         Raises
         ------
@@ -111,9 +125,10 @@ class PartySettings(ReadOptions, LearnerSettings):
                 f"This model was trained without a 'clip' of {clip:g} or less, so it cannot keep "
                 "to the release limits that are now set. Train a new model under them."
             )
-        if (trained.levels or math.inf) > (self.levels or math.inf):
+        limit = level_count(self.levels, scores) if "levels" in self.model_fields_set else None
+        if (level_count(trained.levels, scores) or math.inf) > (limit or math.inf):
             raise InputError(
-                f"This model was trained without 'levels' of {self.levels} or fewer, so it cannot "
+                f"This model was trained without 'levels' of {limit} or fewer, so it cannot "
                 "keep to the release limits that are now set. Train a new model under them."
             )
         fixed = {name: getattr(trained, name) for name in _STRUCTURE}

@@ -7,7 +7,7 @@ import secrets
 import shutil
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from flwr_vfl.store.table_files import prune
 
 # A query that comes again after this many others counts again.
 _QUERIES_REMEMBERED = 32
+_MONTH = timedelta(days=30)
 
 
 class Store:
@@ -90,6 +91,20 @@ class Store:
                 )
             storage.save(path, "ledger", {"versions": [*released, version]})
 
+    def check_this_month(self, model: str, limit: int | None) -> None:
+        """Refuse to start a `model` that could not release a version, unless it already has."""
+        recent = self._recent_versions()
+        if all(entry["model"] != model for entry in recent.values()):
+            _check_room(recent, limit)
+
+    def count_this_month(self, model: str, version: str, limit: int | None) -> None:
+        """Record a newly trained `version`, unless it is one more than `limit` in 30 days."""
+        with self._locked():
+            if version not in (recent := self._recent_versions()):
+                _check_room(recent, limit)
+                recent[version] = {"model": model, "time": datetime.now(UTC).isoformat()}
+                storage.save(self.files.recent_versions, "ledger", {"recent": recent})
+
     def count_bits(self, version: str, bits: float) -> None:
         """Record that `version` is released, and can reveal this much about each row it scores."""
         with self._locked():
@@ -136,6 +151,11 @@ class Store:
         """How many bytes the log holds."""
         return self.files.log.stat().st_size if self.files.log.exists() else 0
 
+    def _recent_versions(self) -> dict[str, dict[str, str]]:
+        path, since = self.files.recent_versions, datetime.now(UTC) - _MONTH
+        entries = storage.load(path, "ledger")[0]["recent"] if path.exists() else {}
+        return {v: e for v, e in entries.items() if datetime.fromisoformat(e["time"]) > since}
+
     def _count(self, path: Path, day: str | None, query: str, asked: int, limit: int) -> int:
         with self._locked():
             saved = storage.load(path, "queries")[0] if path.exists() else {"asked": {}}
@@ -155,3 +175,15 @@ class Store:
     def _create(self) -> None:
         if not self.folder.is_dir():
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+def _check_room(recent: dict[str, dict[str, str]], limit: int | None) -> None:
+    if limit is not None and len(recent) >= limit:
+        times = sorted(datetime.fromisoformat(entry["time"]) for entry in recent.values())
+        raise RefusedError(
+            Refusal.RELEASE_LIMIT,
+            f"This store has released {len(recent)} new version(s) in 30 days, and "
+            f"max_versions_per_month is {limit}. Raise it, or train again after "
+            f"{times[-limit] + _MONTH:%Y-%m-%d %H:%M} UTC.",
+            key="max_versions_per_month",
+        )

@@ -46,4 +46,9 @@ class Training:
         if model.record.final is None:
             model.save_final(request.version, self._rows)
         self.schedule.versions.keep_only(())
-        return Embeddings(width=model.width, embeddings=embeddings, weights=model.digest())
+        return Embeddings(
+            width=model.width,
+            embeddings=embeddings,
+            weights=model.digest(),
+            levels=model.level_count,
+        )

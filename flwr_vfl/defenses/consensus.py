@@ -24,6 +24,7 @@ _MOST_ROWS = 100_000
 _TOLERATED_MISTAKES = 0.01
 _COVERAGE = 0.99
 _FAR_OFF = 5.0
+_SEE_INTERVALS = ", as far as the columns 'low' and 'high' of --certify show."
 
 
 class _PanelHeads(nn.Module):
@@ -54,13 +55,13 @@ class Consensus(FittedHook):
     overrule : str
         Where one party carries the signal, the others agree on the majority class, and overruling
         it ruins the model. So ``"auto"`` enforces only hypotheses that cost next to nothing on the
-        validation rows. Certified predictions enforce all.
+        validation rows. Certified predictions enforce all, unless the parties have levels.
     """
 
     liars: Liars = 1
     overrule: Literal["auto", "always", "never"] = "auto"
 
-    corrects = True
+    corrects = holds_to_levels = True
 
     def requires(self) -> Sequence[Hook]:
         """Return quarantine, without which a liar could train the honest parties' bottoms."""
@@ -140,7 +141,12 @@ class Consensus(FittedHook):
                 context.notes.append(
                     f"With {self.liars} possible liar(s), an honest majority takes "
                     f"{2 * self.liars + 1} untrusted parties. There are fewer, so a careful liar "
-                    "can steer predictions, and 0% of them can be certified."
+                    "can steer predictions"
+                    + (
+                        _SEE_INTERVALS
+                        if context.has_intervals
+                        else ", and 0% of them can be certified."
+                    )
                 )
             return scores
         panels = self.panel_scores(context.received, context.available)
@@ -282,6 +288,7 @@ class Consensus(FittedHook):
                 else "change the predicted class, unless you predict with --certify. Any party's "
                 "careful lie can move the probabilities."
             )
+            harm = f"move a prediction{_SEE_INTERVALS}" if context.has_intervals else harm
             context.notes.append(
                 f"The other parties cannot stand in for {', '.join(names)}: the validation rows do "
                 f"not show that overruling is harmless. So a careful lie from there can {harm}"

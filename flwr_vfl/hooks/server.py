@@ -52,6 +52,8 @@ class HookContext:
         ``[rows, parties]``. Assign a new one to name parties in the predictions.
     certify : bool
         Whether the user asked for certificates. A hook that gives them sets `certified`.
+    has_intervals : bool
+        Whether the model certifies by trying every level. A hook is then never asked to `certify`.
     correct : bool
         False while the test rows are scored without the defence's corrections, for comparison.
     notes : list of str
@@ -74,6 +76,7 @@ class HookContext:
     received: Blocks = field(default_factory=dict)
     certify: bool = False
     certified: Tensor | None = None
+    has_intervals: bool = False
     correct: bool = True
     notes: list[str] = field(default_factory=list)
     findings: dict[str, Any] = field(default_factory=dict)
@@ -118,10 +121,13 @@ class Hook:
     is_blockwise : bool
         Whether what it does to one party's block depends on no other block, and it leaves the
         scores alone. An additive head's intervals need that of every hook that changes either.
+    holds_to_levels : bool
+        Whether a model with this hook holds each party to its levels, before any hook runs.
     """
 
     corrects: ClassVar[bool] = False
     is_blockwise: ClassVar[bool] = False
+    holds_to_levels: ClassVar[bool] = False
 
     def requires(self) -> Sequence["Hook"]:
         """Return an example of each kind of hook that must come earlier in the list."""

@@ -55,7 +55,7 @@ class FoldEnsemble(nn.Module):
         return self._out_of_fold[1].clone()
 
     def state_dict(self) -> dict[str, Tensor]:  # type: ignore[override]
-        """Return each training row's fold, and each fold's estimator under its number."""
+        """Return each training row's fold, the mean offset, and each estimator under its number."""
         return dict(self._state)
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> Any:  # type: ignore[override]
@@ -154,6 +154,7 @@ class CrossFitted(Learner):
         folds = np.empty(rows, np.uint8)
         folds[shuffled[np.argsort(strata[shuffled], kind="stable")]] = np.arange(rows) % count
         state = {"folds": torch.from_numpy(folds)} if count > 1 else {}
+        state["offset"] = torch.from_numpy(problem.offset.mean(0))
         for fold in range(count if count > 1 else 0):
             left_out, estimator = folds[shuffled] == fold, self.module.build()
             fitted, held_out = shuffled[~left_out], shuffled[left_out]

@@ -25,7 +25,11 @@ class LocalModel:
     ----------
     step, epoch : int
         How many gradients it has taken, and how many epochs it has completed.
+    level_count : int or None
+        The most values that a row leaves as. None for real numbers.
     """
+
+    level_count: int | None = None
 
     def __init__(
         self,
@@ -45,11 +49,6 @@ class LocalModel:
     def alters_embeddings(self) -> bool:
         """Whether what it releases may differ from what its learner computes."""
         return bool(self.hooks)
-
-    @property
-    def has_levels(self) -> bool:
-        """Whether a version must release its training rows first, to choose its levels on them."""
-        return False
 
     def prepare(self, phase: Phase, ids: Sequence[str], inputs: Tensor) -> PartyContext:
         """Return the context for these rows, with `on_inputs` applied."""

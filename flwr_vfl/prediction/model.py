@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 
 from flwr_vfl.data.labels.reading import Target
+from flwr_vfl.defenses.level_tables import LevelTables
 from flwr_vfl.errors import InputError
 from flwr_vfl.heads.final import FinalHead
 from flwr_vfl.heads.intervals import Interval
 from flwr_vfl.hooks.pipeline import Pipeline
 from flwr_vfl.hooks.server import Blocks, HookContext, Phase, join
 from flwr_vfl.model_settings import OWN_FEATURES, StrategySettings, tensor_like
-from flwr_vfl.models.task import Task
+from flwr_vfl.models.task import Task, score_count
 from flwr_vfl.prediction.embedded import Embedded
+from flwr_vfl.prediction.enumeration import MOST_TRIES, count_tries, enumerated_interval
 from flwr_vfl.prediction.hook_lists import (
     build_hooks,
     check_same_hooks,
@@ -103,6 +105,8 @@ class ServerModel:
     tensors : dict
         ``baseline``, the scores of a row that nobody holds; ``scale``, the mean and deviation of
         regression targets; and under ``own/`` the learner for the label holder's own features.
+    levels : LevelTables
+        Of the parties that declared levels.
     """
 
     manifest: Manifest
@@ -111,6 +115,7 @@ class ServerModel:
     head: FinalHead
     pipeline: Pipeline
     tensors: dict[str, Tensor]
+    levels: LevelTables = field(default_factory=LevelTables)
 
     @property
     def trusted(self) -> Sequence[str]:
@@ -120,18 +125,49 @@ class ServerModel:
     @property
     def tolerated_liars(self) -> int | None:
         """How many liars its certificates allow for, or None if it gives none."""
-        return self.settings.liars if self.has_points else self.pipeline.tolerated_liars(self.task)
+        if self.has_points:
+            return self.settings.liars
+        return self._liars if self.tries() else self.pipeline.tolerated_liars(self.task)
+
+    @property
+    def _liars(self) -> int:
+        """How many liars to allow for. A `Consensus` among the user's hooks has its own number."""
+        own = None if self.has_points else self.pipeline.tolerated_liars(self.task)
+        return self.settings.liars if own is None else own
 
     @property
     def bits_per_row(self) -> dict[str, float | None]:
-        """For each party, the most that a row's message can reveal. None for real numbers."""
-        counts = self.manifest.levels
-        return {p: math.log2(counts[p]) if p in counts else None for p in self.manifest.weights}
+        """For each party, the most that a row's message reveals. None for real numbers."""
+        counts, strays = self.manifest.levels, self.levels.strays
+        return {
+            party: math.log2(counts[party]) if party in strays and not strays[party] else None
+            for party in self.manifest.weights
+        }
+
+    @property
+    def holds_to_levels(self) -> bool:
+        """Whether its head or defence does so. Certified predictions do under any defence."""
+        return self.has_points or any(hook.holds_to_levels for hook in self.pipeline.hooks)
+
+    def tries(self, liars: Sequence[str] = ()) -> int | None:
+        """Return how many messages a row's interval takes to try, or None if they are too many.
+
+        That is for these `liars`, or by default for any that the model allows for.
+        """
+        free, values = self._free(liars), self.levels.values
+        if not values or any(party not in values or party in self.trusted for party in free):
+            return None
+        count = count_tries({p: len(values[p]) for p in free}, len(liars) or self._liars)
+        return count if count <= MOST_TRIES else None
 
     def sample_to_certify(self, rows: Embedded) -> Embedded:
         """Return as many evenly spaced `rows` as a training's summary can afford to certify."""
-        tries = sum(self.manifest.levels.values())
-        return rows[:: max(1, math.ceil(len(rows) * tries / _TRIES_FOR_A_SUMMARY))]
+        return rows[:: max(1, math.ceil(len(rows) * (self.tries() or 0) / _TRIES_FOR_A_SUMMARY))]
+
+    def held(self, blocks: Blocks, mask: Tensor, certify: bool = False) -> tuple[Blocks, Tensor]:
+        """Return what the hooks get: no block that is far from all of its party's levels."""
+        is_held = self.levels.values and (certify or self.holds_to_levels)
+        return self.levels.hold(blocks, mask, self.trusted) if is_held else (blocks, mask)
 
     @property
     def has_points(self) -> bool:
@@ -141,18 +177,32 @@ class ServerModel:
     @torch.no_grad()
     def points(self, blocks: Blocks, mask: Tensor) -> Tensor | None:
         """Return each party's points ``[rows, parties, scores]``, if the model has points."""
-        return self.head.points(*self._features(blocks, mask)) if self.has_points else None
+        if not self.has_points:
+            return None
+        return self.head.points(*self._features(*self.held(blocks, mask)))
 
     @torch.no_grad()
     def interval(
         self, blocks: Blocks, mask: Tensor, scores: Tensor, liars: Sequence[str] = ()
     ) -> Interval | None:
         """Return the exact range of these `scores`, if known. `liars` names them, if known."""
+        blocks, mask = self.held(blocks, mask, certify=True)
+        free, count = self._free(liars), len(liars) or self._liars
+        # With one score, the ends of a table of points are levels, and there is nothing to try.
+        if self.tries(liars) and not (self.has_points and score_count(self.task) == 1):
+
+            def scoring(blocks: Blocks, mask: Tensor) -> Tensor:
+                return self.scores(blocks, self.context("predict", mask))
+
+            levels = {party: self.levels.values[party] for party in free}
+            return enumerated_interval(self.task, scoring, blocks, mask, scores, levels, count)
         if not self.has_points:
             return None
-        free = [p in liars if liars else p not in self.trusted for p in self.manifest.parties]
-        count = len(liars) or self.settings.liars
-        return self.head.interval(*self._features(blocks, mask), scores, free, count)
+        is_free = [party in free for party in self.manifest.parties]
+        return self.head.interval(*self._features(blocks, mask), scores, is_free, count)
+
+    def _free(self, liars: Sequence[str]) -> Sequence[str]:
+        return liars or [party for party in self.manifest.parties if party not in self.trusted]
 
     def _features(self, blocks: Blocks, mask: Tensor) -> tuple[Tensor, Tensor]:
         context = self.context("predict", mask)
@@ -161,8 +211,8 @@ class ServerModel:
 
     def context(self, phase: Phase, mask: Tensor, **more: Any) -> HookContext:
         """Return a context for rows with this mask."""
-        parties = self.manifest.parties
-        return HookContext(phase, parties, mask, task=self.task, trusted=self.trusted, **more)
+        more |= {"task": self.task, "trusted": self.trusted, "has_intervals": bool(self.tries())}
+        return HookContext(phase, self.manifest.parties, mask, **more)
 
     def scores(self, blocks: Blocks, context: HookContext) -> Tensor:
         """Run the hooks and the head. Gradients flow, so that an audit can attack through it."""
@@ -173,20 +223,33 @@ class ServerModel:
 
     @torch.no_grad()
     def predict(
-        self, blocks: Blocks, mask: Tensor, *, certify: bool = False, correct: bool = True
+        self,
+        blocks: Blocks,
+        mask: Tensor,
+        *,
+        certify: bool = False,
+        correct: bool = True,
+        prove: bool = True,
     ) -> Outcome:
-        """Return the outcome for any number of rows."""
+        """Return the outcome for any number of rows.
+
+        With `certify` and without `prove`, it follows the rule of certified predictions, and saves
+        the work of their intervals.
+        """
         scores, suspects, certified = [], [], []
+        (blocks, kept), by_hooks = self.held(blocks, mask, certify), certify and not self.tries()
         for start in range(0, max(1, len(mask)), _CHUNK):
             part = slice(start, start + _CHUNK)
-            context = self.context("predict", mask[part], certify=certify, correct=correct)
+            context = self.context("predict", kept[part], certify=by_hooks, correct=correct)
             scores.append(self.scores({p: block[part] for p, block in blocks.items()}, context))
             suspects.append(context.suspects)
             certified += [] if context.certified is None else [context.certified]
         outcome = Outcome(
-            torch.cat(scores), torch.cat(suspects), torch.cat(certified) if certified else None
+            torch.cat(scores),
+            torch.cat(suspects) | (mask & ~kept),
+            torch.cat(certified) if certified else None,
         )
-        if certify and (interval := self.interval(blocks, mask, outcome.scores)):
+        if certify and prove and (interval := self.interval(blocks, kept, outcome.scores)):
             outcome.interval, outcome.certified = interval, interval.certified
         return outcome
 
@@ -194,7 +257,7 @@ class ServerModel:
         """Write the weights, then the manifest, whose presence marks the model as whole."""
         files, tensors = (
             HolderModelFiles(folder),
-            self.head.state_dict() | self.pipeline.state_dict(),
+            self.head.state_dict() | self.pipeline.state_dict() | self.levels.state_dict(),
         )
         storage.save(files.weights, "model", {"model": self.manifest.model}, tensors | self.tensors)
         storage.save_json(files.manifest, "manifest", asdict(self.manifest))
@@ -225,4 +288,4 @@ class ServerModel:
             ) from error
         pipeline.load_state_dict(tensors)
         rest = {k: v for k, v in tensors.items() if k.startswith(("baseline", "scale", "own/"))}
-        return cls(manifest, settings, task, head, pipeline, rest)
+        return cls(manifest, settings, task, head, pipeline, rest, LevelTables.from_state(tensors))

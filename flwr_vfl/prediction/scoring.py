@@ -77,7 +77,11 @@ class Scorer:
         if not options.explain:
             return frame
         with self._lock:
-            explanation = explain(model, blocks, mask, outcome, options.certify)
+            # Held once, so that no coalition of the explanation works out an interval of its own.
+            blocks, mask = model.held(blocks, mask, options.certify)
+            explanation = explain(
+                model, blocks, mask, outcome, options.certify and not model.tries()
+            )
             own = {} if inputs is None else self._own_columns(inputs, blocks, mask, outcome)
         codes = {party: read_codes(answer.extra) for party, answer in rows.items()}
         reasons = name_reasons(explanation, manifest.parties, own, codes)

@@ -26,6 +26,7 @@ class Refusal(IntEnum):
     TOO_LARGE = 115
     PENDING = 116
     TABLE_TOO_LARGE = 117
+    NEEDS_LEVELS_OFF = 118
 
     @property
     def sentence(self) -> str:
@@ -58,11 +59,18 @@ _SENTENCES = {
     Refusal.TOO_MANY_IDS: (
         "the run asks about more ids than it allows (see its 'max_ids' and 'max_ids_per_day')."
     ),
-    Refusal.RELEASE_LIMIT: "it has released all the versions it allows (see its 'max_versions').",
+    Refusal.RELEASE_LIMIT: (
+        "it has released all the versions it allows (see its 'max_versions' and "
+        "'max_versions_per_month')."
+    ),
     Refusal.NEEDS_PRIVATE_MATCHING: "it only matches ids privately. Set matching to 'private'.",
     Refusal.TOO_LARGE: "the request is larger than it accepts (see its 'max_request_mb').",
     Refusal.PENDING: "it is still at work on the request.",
     Refusal.TABLE_TOO_LARGE: "its sealed table would be too large (see its 'max_table_mb').",
+    Refusal.NEEDS_LEVELS_OFF: (
+        "it releases only the levels of a trained model. Use the one-shot schedule, or ask it to "
+        'set levels = "off".'
+    ),
 }
 
 

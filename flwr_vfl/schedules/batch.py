@@ -126,11 +126,6 @@ class BatchSchedule(PartySchedule[BatchStep]):
 
     def start(self, request: Start) -> Embeddings:
         """Release the embeddings of the first batch."""
-        if self.model.has_levels:
-            raise InputError(
-                "'levels' are chosen on all training rows, which the batch schedule never embeds "
-                "together. Use another schedule."
-            )
         return self._publish(request, validate=False, store=True)
 
     def _learn(self, request: BatchStep) -> None:

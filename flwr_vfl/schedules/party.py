@@ -123,7 +123,8 @@ class PartySchedule(ABC, Generic[S]):
         # Taken before the next batch's pass. A new process repeats that pass from this state,
         # so the backward pass matches what was sent, and statistics update once.
         state = model.learner.state() if store else {}
-        first = self._embed_next(request) if model.has_levels else None
+        # The training rows go first, because a version's levels are placed on them.
+        first = self._embed_next(request) if model.level_count else None
         validation = model.embed("validation", *self.rows.part("validation")) if validate else None
         embeddings = self._embed_next(request) if first is None else first
         if store:

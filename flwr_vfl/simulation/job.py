@@ -14,6 +14,7 @@ from flwr_vfl.errors import InputError
 from flwr_vfl.model_settings import DEFAULT_ROUNDS, StrategySettings, checked_parties
 from flwr_vfl.protocol.messages import Matching
 from flwr_vfl.randomness import derive_key
+from flwr_vfl.schedules import SCHEDULES
 from flwr_vfl.settings import beside, merged, read_toml
 from flwr_vfl.simulation.digits import digits_job
 from flwr_vfl.simulation.runtimes.ray_cluster import RayOptions
@@ -25,7 +26,6 @@ from flwr_vfl.strategies.vertical import VerticalStrategy
 # What the label holder sets for itself also holds for the parties it simulates, unless they differ.
 _LIMITS = ("max_rows", "max_columns", "max_cell_length", "max_megabytes")
 INHERITED = ("id", "normalize_ids", "device", "precision", "learner", *_LIMITS)
-SCORECARD_LEVELS = 16
 
 
 class Job(StrategySettings, RayOptions):
@@ -56,8 +56,12 @@ class Job(StrategySettings, RayOptions):
         parties = {name: defaults | as_party_keys(p) for name, p in values["parties"].items()}
         if values.get("scorecard") is True:
             for keys in parties.values():
-                keys.setdefault("levels", SCORECARD_LEVELS)
                 keys.setdefault("learner", "bottom" if "bottom" in keys else "trees")
+        usual = "one-shot" if values.get("scorecard") else cls.model_fields["schedule"].default
+        schedule = SCHEDULES.get(str(values.get("schedule", usual)))
+        if schedule and not schedule.sends_scores:
+            # One user owns every side, so choosing such a schedule is the parties' consent.
+            parties = {name: {"levels": "off"} | keys for name, keys in parties.items()}
         return values | {"parties": parties}
 
     @classmethod

@@ -28,9 +28,12 @@ def party_store(out: Path, name: str, secret: bytes | None = None) -> Store:
 
 
 def party_node(job: Job, name: str, *, resident: bool = False) -> PartyNode:
-    """Return one of the job's parties."""
+    """Return one of the job's parties. Its versions are capped only if the job says so."""
     store = party_store(job.out, name, secret_of(job, "party", name))
-    return PartyNode(name, job.parties[name], store, resident=resident)
+    party = job.parties[name]
+    if "max_versions_per_month" not in party.model_fields_set:
+        party = party.model_copy(update={"max_versions_per_month": None})
+    return PartyNode(name, party, store, resident=resident)
 
 
 def read_party(job: Job, name: str) -> "Table":

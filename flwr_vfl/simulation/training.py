@@ -160,6 +160,8 @@ def _check_parties_unchanged(job: Job, model: str) -> None:
         if not files.weights.exists():
             continue
         kept = party.for_model(Record.load(files.folder)[0].settings).stored()
+        if "levels" not in party.model_fields_set:
+            kept["levels"] = party.levels  # The default is for new models.
         if changed := [key for key, value in party.stored().items() if kept[key] != value]:
             raise InputError(
                 f"{job.out} holds an unfinished training in which the party '{name}' has other "

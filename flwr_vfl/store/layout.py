@@ -126,6 +126,7 @@ class PartyStore(SideStore):
     matches = _Entry("matches")
     asked_today = _Entry("asked-today.safetensors")
     released = _Entry("released.safetensors")
+    recent_versions = _Entry("recent-versions.safetensors")
     released_bits = _Entry("released-bits.safetensors")
 
     def model(self, model: str) -> PartyModelFiles:

@@ -1,8 +1,11 @@
 """What the label holder does alone once the parties are frozen: RVFR's Stages 2 to 4."""
 
+from dataclasses import replace
+
 import torch
 
 from flwr_vfl.data.labels.splitting import TEST, VALIDATION
+from flwr_vfl.defenses.level_tables import LevelTables
 from flwr_vfl.heads.head import Examples
 from flwr_vfl.hooks.server import HookContext, join
 from flwr_vfl.prediction.embedded import Embedded
@@ -11,7 +14,7 @@ from flwr_vfl.randomness import derive_generator
 
 
 def fit_final(model: ServerModel, data: Embedded, key: bytes, *, refit: bool) -> HookContext:
-    """Fit the hooks, and if `refit` the head, without the test rows.
+    """Fit the tables of levels and the hooks, and if `refit` the head, without the test rows.
 
     Returns
     -------
@@ -20,6 +23,9 @@ def fit_final(model: ServerModel, data: Embedded, key: bytes, *, refit: bool) ->
         and findings of the calibration.
     """
     known = data[: int((data.split != TEST).sum())]
+    model.levels = LevelTables.fit(known.blocks, known.mask, model.manifest.levels)
+    (blocks, mask), sent = model.held(known.blocks, known.mask), known.mask
+    known = replace(known, blocks=blocks, mask=mask)
     context = model.context(
         "fit",
         known.mask,
@@ -28,6 +34,7 @@ def fit_final(model: ServerModel, data: Embedded, key: bytes, *, refit: bool) ->
         weights=known.weights,
         is_validation=known.split == VALIDATION,
         generator=derive_generator(key, "hooks"),
+        notes=model.levels.notes(),
     )
     pipeline = model.pipeline
     features = join(
@@ -56,4 +63,5 @@ def fit_final(model: ServerModel, data: Embedded, key: bytes, *, refit: bool) ->
     )
     with torch.no_grad():
         model.scores(held_out.blocks, calibration)
+    context.suspects = context.suspects | (sent & ~mask)
     return context

@@ -48,13 +48,14 @@ def client(images: Images, rows: int | None, **settings: Any) -> Subject:
     """Return a party with the first `rows` of the published training rows, or with every image."""
     count = len(images.pixels) if rows is None else min(rows, images.known)
     ids = np.char.zfill(np.arange(count).astype(str), 6)
-    party = PartySettings.parse(settings, "the client")
+    party = PartySettings.parse({"levels": "off"} | settings, "the client")
     table = read_table((ids, images.pixels[:count]), party)
     return Subject("client", party, table, torch.from_numpy(images.classes[:count]))
 
 
 def trained(subject: Subject, rounds: int, seed: int, device: DeviceName, **keys: Any) -> Capture:
     """Return the record of an honest training on all of the subject's rows."""
+    keys = {"schedule": "epoch"} | keys
     keys |= class_labels(subject, {"train": torch.arange(len(subject))})
     keys |= {"rounds": rounds, "seed": seed, "device": device}
     return replay([subject], keys).captures[subject.name]

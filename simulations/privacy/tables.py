@@ -1,4 +1,4 @@
-"""What leaks each way in a default training on credit, with and without the protections."""
+"""What leaks each way under the epoch schedule on credit, with and without the protections."""
 
 from statistics import fmean
 from typing import Any
@@ -60,11 +60,12 @@ def labels(bench: Bench) -> None:
 
 def _train(bench: Bench, preset: str, keys: dict[str, Any], seed: int) -> Replay:
     """Train on a split that depends on the seed alone, so that variants share their test rows."""
-    folder = bench.work / "credit-rvfr-0"
-    trained(folder, federation(bench.data, "credit"), seed=0)
+    folder = bench.work / "credit-epoch-0"
+    trained(folder, federation(bench.data, "credit"), schedule="epoch", seed=0)
     case = job_case(folder, bench.device, every_row=True)
     frame, parts = case.keys["labels"], ["train", "validation", "test"]
     split = np.random.default_rng(seed).choice(parts, len(frame), p=[0.7, 0.1, 0.2])
     given = {"labels": frame.assign(part=split), "split_column": "part", "seed": seed}
+    given |= {"schedule": "epoch"}
     subjects = [subject.changed(privacy=preset) for subject in case.subjects]
     return replay(subjects, case.keys | given | {"defense": "rvfr", "hooks": []} | keys)

@@ -18,9 +18,9 @@ class Preset:
     seeds: tuple[int, ...]
 
     def job_keys(self, recipe: Recipe, method: str) -> dict[str, Any]:
-        """Return a job's keys, but for its data. Our two methods keep every other default."""
+        """Return a job's keys, but for its data. Our two methods take the epoch schedule."""
         if method not in PAPER_METHODS:
-            return {"defense": method, "party": recipe.party}
+            return {"defense": method, "schedule": "epoch", "party": recipe.party}
         descent = {"optimizer": self.optimizer, "learning_rate": self.learning_rate}
         # The gradients are those of a batch's mean loss, and the variance is for one row's own.
         variance = recipe.variance / recipe.batch_size**2

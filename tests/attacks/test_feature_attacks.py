@@ -18,7 +18,8 @@ SMALL = {"use": "mlp", "settings": {"hidden": [64]}}
 
 
 def table(**settings):
-    keys, party = tables(rows=1000, parties="a"), PartySettings.parse(settings, "the test")
+    keys = tables(rows=1000, parties="a")
+    party = PartySettings.parse({"levels": "off"} | settings, "the test")
     classes = torch.tensor(keys["labels"]["y"].to_numpy())
     return Subject("a", party, read_table(keys["parties"]["a"], party), classes)
 

@@ -20,7 +20,7 @@ def inferred(shares, epsilon):
     columns = {"weak": 0.5 * labels + rng.normal(size=ROWS), "noise": rng.normal(size=ROWS)}
     frame, party = (
         pd.DataFrame({"id": [f"{i:04d}" for i in range(ROWS)]} | columns),
-        PartySettings(),
+        PartySettings(levels="off"),
     )
     subject = Subject("a", party, read_table(frame, party), torch.from_numpy(labels))
     return infer_labels(trained(subject, 3, 0, "cpu", label_epsilon=epsilon), epsilon, "cpu")

@@ -32,7 +32,7 @@ class Caller:
         self.configure()
 
     def configure(self, **keys):
-        keys = {"name": "bank", "store": "store", "data": "bank.csv"} | keys
+        keys = {"name": "bank", "store": "store", "data": "bank.csv", "levels": "off"} | keys
         self.file.write_text(tomli_w.dumps(keys))
 
     def send(self, kind, **fields):

@@ -72,4 +72,4 @@ def test_a_partner_releases_only_its_agreed_codes_and_can_look_up_its_columns(tm
     )
     with pytest.raises(SystemExit, match="0"):
         main(["log", str(store)])
-    assert "2 released version(s) reveal at most 5.58 bits" in capsys.readouterr().out
+    assert "2 released version(s) reveal at most 6.17 bits" in capsys.readouterr().out

@@ -28,10 +28,9 @@ def answer(model, scores, honest):
 
 
 def messages(model, party):
-    """Absence, a huge value, and every combination of a party's lowest, middle and top scores."""
-    knots = model.head.module.knots[model.manifest.parties.index(party)]
-    choices = [[own[0], own[1], own[-1]] for own in knots.tolist()]
-    return [None, *map(torch.tensor, [[1e5] * len(choices), *itertools.product(*choices)])]
+    """Absence, a huge value, a value between two levels, and every level."""
+    levels = model.levels.values[party]
+    return [None, torch.full_like(levels[0], 1e5), levels[:2].mean(0), *levels]
 
 
 @pytest.mark.parametrize("liars", [0, 1, 2])
@@ -93,7 +92,11 @@ class Mixing(Hook):
 
 
 @pytest.mark.slow
-def test_no_interval_is_given_where_a_hook_may_mix_the_parties(tmp_path):
-    train(**(keys := job("binary", 100)), out=tmp_path, scorecard=True, hooks=[Mixing])
+def test_a_hook_that_mixes_the_parties_has_intervals_only_with_levels(tmp_path):
+    keys, settings = job("binary", 100), {"scorecard": True, "hooks": [Mixing]}
+    train(**keys, out=tmp_path / "real", party={"levels": "off"}, **settings)
     with pytest.raises(VflError, match="Certificates need"):
-        predict(tmp_path, keys["parties"], hooks=[Mixing], certify=True)
+        predict(tmp_path / "real", keys["parties"], hooks=[Mixing], certify=True)
+    train(**keys, out=tmp_path / "levels", **settings)
+    scored = predict(tmp_path / "levels", keys["parties"], hooks=[Mixing], certify=True)
+    assert scored["probability"].between(scored["low"], scored["high"]).all()

@@ -135,7 +135,7 @@ def test_levels_keep_a_rare_class_and_a_tail_apart(tmp_path):
         {"learner": "trees", "defense": "none"},
         {"head": "additive"},
         {"head": "additive", "defense": "none"},
-        {"party": {"levels": 4}, "defense": "none"},
+        {"schedule": "one-shot", "party": {"levels": 4}, "defense": "none"},
     ],
     ids=str,
 )
@@ -156,9 +156,11 @@ def test_false_gradients_get_no_more_values_than_the_levels(tmp_path, quick):
             }
 
     keys, seen = tables(200, "ab"), {}
-    parties = {"a": Party(data=keys["parties"]["a"], levels=4), "b": keys["parties"]["b"]}
+    parties = {"a": Party(data=keys["parties"]["a"], levels=4)}
+    parties["b"] = Party(data=keys["parties"]["b"], levels="off")
     hooks = [lambda: Listener(seen), Noise()]
-    train(**keys | {"parties": parties}, out=tmp_path, rounds=2, defense="none", hooks=hooks)
+    settings = {"schedule": "one-shot", "rounds": 2, "defense": "none", "hooks": hooks}
+    train(**keys | {"parties": parties}, out=tmp_path, **settings)
     predict(tmp_path, tables(200, "ab", seed=1)["parties"], hooks=hooks)
     assert len(seen["a"].unique(dim=0)) <= 4 < 190 < len(seen["b"].unique(dim=0))
     stricter = {"a": Party(data=keys["parties"]["a"], levels=2)}

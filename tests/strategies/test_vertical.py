@@ -165,7 +165,7 @@ def test_the_handlers_join_an_existing_app_beside_its_own_and_under_its_mods(tmp
     grid = LocalGrid(app, 2)
     for name, node in zip("ab", grid.get_node_ids(), strict=True):
         config = tmp_path / f"{name}.toml"
-        config.write_text(f'name = "{name}"\nstore = "{name}"\ndata = "{name}.csv"')
+        config.write_text(f'name = "{name}"\nstore = "{name}"\ndata = "{name}.csv"\nlevels = "off"')
         grid._contexts[node] = Context(0, node, {"vfl-party": str(config)}, RecordDict(), {})
     store = tmp_path / "server"
     strategy = VerticalStrategy(**keys | {"parties": ["a", "b"]}, store=store, defense="none")

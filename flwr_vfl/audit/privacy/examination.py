@@ -123,9 +123,10 @@ class Examination:
             "steering": lambda: self._steer(subject),
             "fsha": lambda: active.hijack(subject, steps["fsha"], conditioned=False, device=device),
         }
-        if subject.settings.levels:
+        if subject.settings.levels != "off":
             attacks["steering-later"] = lambda: self._steer(subject, later=True)
-        if subject.labelled:
+            del attacks["fsha"]  # It needs many rounds, which such a party refuses.
+        elif subject.labelled:
             attacks["fsha-labels"] = lambda: active.hijack(
                 subject, steps["fsha"], conditioned=True, device=device
             )

@@ -60,6 +60,8 @@ def replay(subjects: Sequence[Subject], keys: Mapping[str, Any]) -> Replay:
     """Train on `subjects` with the label holder's `keys`, in stores that are then deleted."""
     with tempfile.TemporaryDirectory(prefix="flwr-vfl-audit-") as out:
         parties = {subject.name: subject.as_party() for subject in subjects}
+        if any(subject.settings.levels != "off" for subject in subjects):
+            keys = {**keys, "schedule": "one-shot"}
         job = Job.parse({**_COPY, **keys, "parties": parties, "out": Path(out)}, "the audit's copy")
         nodes = {name: party_node(job, name, resident=True) for name in job.names}
         grid, strategy = local_grid(list(nodes.values())), strategy_of(job)

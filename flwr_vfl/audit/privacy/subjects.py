@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from flwr_vfl.audit.privacy.scores import Scorer
 from flwr_vfl.clients.bottom import build_bottom
+from flwr_vfl.clients.levels import level_count
 from flwr_vfl.clients.settings import Party, PartySettings
 from flwr_vfl.data.features.preprocessing import Preprocessor
 from flwr_vfl.data.options import ReadOptions
@@ -51,12 +52,14 @@ class Subject:
     @property
     def limits(self) -> dict[str, float | None]:
         """The release limits, by their keys."""
-        return {key: getattr(self.settings, key) for key in LIMITS}
+        classes = len(self.classes.unique())
+        levels = level_count(self.settings.levels, classes if classes > 2 else 1)
+        return {key: getattr(self.settings, key) for key in LIMITS} | {"levels": levels}
 
     @property
     def accepts_batches(self) -> bool:
         """Whether the party would take part in the batch schedule."""
-        return self.settings.has_bottom and self.settings.levels is None
+        return self.settings.has_bottom and self.settings.levels == "off"
 
     def __len__(self) -> int:
         return len(self.table)
