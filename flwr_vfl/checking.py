@@ -1,7 +1,7 @@
 """Read files as a training would, and report what was found."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -110,7 +110,8 @@ def _describe(table: Table, options: ReadOptions) -> Finding:
 
 
 def _describe_new_rows(table: Table, options: ReadOptions) -> Finding:
-    """Rows to score may be too few to learn from, or be ids alone."""
+    """Rows to score may be too few to learn from, or ids alone. Their log needs no cut-off."""
+    table = replace(table, events=table.events and replace(table.events, has_until=True))
     try:
         return _describe(table, options)
     except NoFeaturesError:

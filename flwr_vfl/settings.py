@@ -69,6 +69,14 @@ def beside(config: Path, name: str | Path) -> Path:
     return config.parent / Path(name).expanduser()
 
 
+def local_encoders(config: Path, keys: Mapping[str, Any]) -> dict[str, str]:
+    """Return the full paths of the encoders in `keys` that are folders, and not names on a hub."""
+    folders = {
+        k: beside(config, str(keys[k])) for k in ("text_encoder", "image_encoder") if keys.get(k)
+    }
+    return {key: str(folder.resolve()) for key, folder in folders.items() if folder.is_dir()}
+
+
 def merged(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """Return `base` with `overrides`, table by table."""
     return base | {

@@ -1,8 +1,8 @@
 """Build a party's bottom and optimiser from its settings and its secret."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -31,13 +31,25 @@ _QUIET_START = 0.1
 _CLIPPED_SPREAD, _CONVOLUTION_SPREAD = 0.3, 2.0
 
 
-def build_bottom(settings: PartySettings, example: Tensor, secret: bytes) -> nn.Module:
-    """Return the untrained bottom for rows like `example`: rotated, and clipped if so set."""
+def build_bottom(
+    settings: PartySettings,
+    example: Tensor,
+    secret: bytes,
+    preprocessing: Mapping[str, Any] | None = None,
+) -> nn.Module:
+    """Return the untrained bottom for rows like `example`: rotated, and clipped if so set.
+
+    The party's own module gets int64 if `preprocessing` is that of a raw array of integers.
+    """
     shape = tuple(example.shape[1:])
     with seeded(derive_seed(secret, "bottom")):
         width = settings.width or DEFAULT_WIDTH
         bottom = settings.bottom.build(nn.Module, shape, width, built_in=BOTTOMS).to(example)
-        output_width(bottom, example, "bottom")
+        is_own = not (isinstance(settings.bottom.use, str) and settings.bottom.use in BOTTOMS)
+        array = (preprocessing or {}).get("array") or {}
+        if is_own and array.get("integers"):
+            bottom = _OnIntegers(bottom)
+        _check_input(bottom, example)
         check_trainable(bottom, "bottom")
         position = rotation_position(settings)
         if position != "none":
@@ -47,7 +59,7 @@ def build_bottom(settings: PartySettings, example: Tensor, secret: bytes) -> nn.
             raise InputError(
                 "'rotation_width' needs a rotation. Set 'rotation', or remove it.", key="rotation"
             )
-    if settings.noise and isinstance(settings.bottom.use, str) and settings.bottom.use in BOTTOMS:
+    if settings.noise and not is_own:
         # Random initial weights send a sketch of the whole row, which training does not erase and
         # many rounds average clear of the noise. Starting near zero sends only what is learnt.
         last = [layer for layer in bottom.modules() if isinstance(layer, nn.Linear)][-1]
@@ -56,6 +68,32 @@ def build_bottom(settings: PartySettings, example: Tensor, secret: bytes) -> nn.
     if settings.clip is not None:
         bottom = nn.Sequential(bottom, NormClip(settings.clip))
     return bottom.to(example)
+
+
+class _OnIntegers(nn.Module):
+    """Rows are stored as floats, which hold these integers exactly."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, rows: Tensor) -> Tensor:
+        outputs: Tensor = self.module(rows.round().long())
+        return outputs
+
+
+def _check_input(bottom: nn.Module, example: Tensor) -> None:
+    try:
+        output_width(bottom, example, "bottom")
+    except InputError as error:
+        looks_up = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in bottom.modules())
+        if not looks_up or isinstance(bottom, _OnIntegers):
+            raise
+        raise InputError(
+            f"{error} An Embedding needs an array of integers that is not scaled: set "
+            'columns = { x = "raw" }.',
+            key="columns",
+        ) from error
 
 
 def rotation_position(settings: PartySettings) -> Literal["input", "cut", "both", "none"]:

@@ -6,7 +6,7 @@ from flwr_vfl.clients.node import PartyNode
 from flwr_vfl.clients.settings import Party
 from flwr_vfl.clients.store import Store
 from flwr_vfl.protocol.messages import Name
-from flwr_vfl.settings import beside, read_toml
+from flwr_vfl.settings import beside, local_encoders, read_toml
 
 
 class PartyFile(Party):
@@ -23,4 +23,5 @@ def load_party(path: Path) -> PartyNode:
     party = PartyFile.parse(read_toml(path), str(path))
     data = {name: beside(path, file) for name, file in party.datasets.items()}
     store = Store(beside(path, party.store))
-    return PartyNode(party.name, party.model_copy(update={"data": data}), store)
+    changes = {"data": data, **local_encoders(path, dict(party))}
+    return PartyNode(party.name, party.model_copy(update=changes), store)

@@ -15,7 +15,7 @@ from torch import Tensor
 from flwr_vfl.clients.model import Record
 from flwr_vfl.clients.settings import Party
 from flwr_vfl.protocol.refusals import Refusal, RefusedError
-from flwr_vfl.store.storage import file_digest
+from flwr_vfl.store.sources import content_digest, stamp
 
 if TYPE_CHECKING:
     from flwr_vfl.data.table import Table
@@ -32,7 +32,7 @@ class _Reading:
 
 
 class Dataset:
-    """The data set `name` of a party, and the means to notice that its file changed."""
+    """The data set `name` of a party, and the means to notice that its file or folder changed."""
 
     def __init__(self, party_name: str, party: Party, name: str) -> None:
         if name not in party.datasets:
@@ -41,7 +41,11 @@ class Dataset:
                 f"A run asked for the data set '{name}'. Listed are: {', '.join(party.datasets)}.",
             )
         self.name = name
-        self._party_name, self._party = party_name, party
+        if isinstance(until := party.until, dict):
+            until = until.get(name)
+        elif name != "train" and len(party.datasets) > 1:
+            until = None
+        self._party_name, self._party = party_name, party.model_copy(update={"until": until})
         self._source = party.datasets[name]
         self._path = Path(self._source) if isinstance(self._source, str | os.PathLike) else None
         self._path = self._path and self._path.expanduser()
@@ -60,14 +64,11 @@ class Dataset:
 
     def stamp(self) -> list[int] | None:
         """Return numbers that any change to the file changes too, or None if there is no file."""
-        if self._path is None or not self._path.is_file():
-            return None
-        status = self._path.stat()
-        return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+        return stamp(self._path) if self._path else None
 
     def content(self) -> str:
         """Return a digest of the file, or of data that was passed in memory."""
-        return (self._path and file_digest(self._path)) or self.table.digest()
+        return (self._path and content_digest(self._path)) or self.table.digest()
 
     def preprocessed(self, record: Record, rows: Tensor) -> tuple[list[str], Tensor]:
         """Return the ids and the inputs of `rows`, as the training in `record` saw them."""
@@ -85,19 +86,18 @@ class Dataset:
 
     def fingerprint(self) -> dict[str, Any]:
         """Return what `check_unchanged` needs. Data passed in memory has no file to change."""
-        if self._path is None or not self._path.is_file():
+        if self._path is None or (now := self.stamp()) is None:
             return {}
-        status = self._path.stat()
-        return {"stamp": [status.st_size, status.st_mtime_ns], "sha256": file_digest(self._path)}
+        return {"stamp": now[:2], "sha256": content_digest(self._path)}
 
     def check_unchanged(self, fingerprint: dict[str, Any]) -> None:
         """Refuse the request if the file's content is no longer what was matched."""
-        if self._path is None or not fingerprint:
+        if (
+            self._path is None
+            or not fingerprint
+            or (self.stamp() or [])[:2] == fingerprint["stamp"]
+        ):
             return
-        if self._path.is_file():
-            status = self._path.stat()
-            if [status.st_size, status.st_mtime_ns] == fingerprint["stamp"]:
-                return
         if self.fingerprint().get("sha256") != fingerprint["sha256"]:
             raise RefusedError(
                 Refusal.DATA_CHANGED,
@@ -108,10 +108,10 @@ class Dataset:
         # The reader is imported here, because a training step does without it.
         from flwr_vfl.data.sources.reading import read_table
 
-        reading, stamp = self._reading, self.stamp()
-        if reading is None or reading.stamp != stamp:
+        reading, now = self._reading, self.stamp()
+        if reading is None or reading.stamp != now:
             name = f"the data of '{self._party_name}'"
             reading = self._reading = _Reading(
-                stamp, read_table(self._source, self._party, name=name)
+                now, read_table(self._source, self._party, name=name)
             )
         return reading

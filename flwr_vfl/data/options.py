@@ -1,13 +1,17 @@
 """How to read one side's file. This module stays free of heavy imports."""
 
 import io
+from datetime import date
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from flwr_vfl.settings import Settings
 
-ColumnKind = Literal["number", "category", "boolean", "date", "time", "tags", "ignore"]
+ColumnKind = Literal[
+    "number", "category", "boolean", "date", "time", "tags", "text", "image", "raw", "ignore"
+]
 DateOrder = Literal["dmy", "mdy", "ymd"]
 DecimalMark = Literal[".", ","]
 
@@ -20,6 +24,8 @@ def _as_codes(value: Any) -> Any:
 
 
 Codes = Annotated[tuple[str, ...], BeforeValidator(_as_codes)]
+Moment = Annotated[str, BeforeValidator(lambda v: v.isoformat() if isinstance(v, date) else v)]
+Model = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v)]
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
 
@@ -40,11 +46,16 @@ class ReadOptions(Settings):
     decimal: DecimalMark | None = None
     date_order: DateOrder | None = None
     sheet: str | None = None
+    time: str | None = None
+    until: Moment | dict[str, Moment] | None = None
+    text_encoder: Model | None = None
+    image_encoder: Model | None = None
     max_categories: int = Field(default=10_000, ge=1)
     max_rows: int = Field(default=20_000_000, ge=1)
     max_columns: int = Field(default=100_000, ge=1)
     max_cell_length: int = Field(default=1_000_000, ge=1, lt=2**31 - 1)
     max_megabytes: int = Field(default=8_000, ge=1)
+    max_pixels: int = Field(default=64_000_000, ge=1, le=89_000_000)  # Pillow warns past that.
 
     @property
     def id_columns(self) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -13,17 +13,20 @@ from numpy.typing import NDArray
 from flwr_vfl.data import cells
 from flwr_vfl.data.cells import Column, Rows, Text
 from flwr_vfl.data.names import quote
-from flwr_vfl.data.options import DateOrder, DecimalMark
+from flwr_vfl.data.options import DateOrder, DecimalMark, ReadOptions
+
+if TYPE_CHECKING:
+    from flwr_vfl.kinds.events import Events
 
 
 @dataclass(eq=False, repr=False)
 class Table:
-    """Rows with unique ids, and either named `columns` or one `array` of numbers or images.
+    """Rows with unique ids, and named `columns`, one `array`, or a log's `events`.
 
     `written_ids` differ from `ids` only under ``normalize_ids``. `lines` says where each row is in
     the source, counted in `unit`. A text file's `separator` hints at its decimal mark, and its
     encoding is guessed if it is not UTF-8 and neither a BOM nor the options name it. `decimal` and
-    `date_order` are the options'. Messages call the source `name`, and `notes` are for its owner.
+    `date_order` are those of `options`. Messages call the source `name`. `notes` are for its owner.
     """
 
     name: str
@@ -38,6 +41,8 @@ class Table:
     date_order: DateOrder | None = None
     guessed_encoding: bool = False
     notes: list[str] = field(default_factory=list)
+    events: "Events | None" = None
+    options: ReadOptions = field(default_factory=ReadOptions)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -53,7 +58,7 @@ class Table:
     @property
     def has_features(self) -> bool:
         """Whether there is anything besides ids."""
-        return bool(self.column_names)
+        return bool(self.column_names or self.events)
 
     def place(self, row: int) -> str:
         """Say where `row` is in the source, as in ``line 12``."""
@@ -82,13 +87,20 @@ class Table:
             lines=self.lines[rows],
             columns={name: column.take(rows) for name, column in self.columns.items()},
             array=None if self.array is None else self.array[rows],
+            events=self.events and self.events.take(rows),
             notes=list(self.notes),
         )
+
+    def sample(self, most: int, rows: Rows | None = None) -> Self:
+        """Return at `most` so many of `rows`, or of all rows, spread evenly."""
+        rows = np.arange(len(self)) if rows is None else rows
+        return self.take(rows[:: 1 + len(rows) // (most + 1)])
 
     def digest(self) -> str:
         """Return a SHA-256 of the ids, column names and values, in their order."""
         digest = hashlib.sha256(json.dumps([len(self), self.column_names]).encode())
         parts = [pa.array(self.ids, pa.large_string()), *self.columns.values()]
+        parts += self.events.contents() if self.events else []
         for part in parts if self.array is None else [*parts, self.array]:
             for array in [part] if isinstance(part, np.ndarray) else _text_arrays(part):
                 digest.update(f"{array.dtype.str}{array.shape}".encode())

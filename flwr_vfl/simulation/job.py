@@ -15,17 +15,18 @@ from flwr_vfl.model_settings import DEFAULT_ROUNDS, StrategySettings, checked_pa
 from flwr_vfl.protocol.messages import Matching
 from flwr_vfl.randomness import derive_key
 from flwr_vfl.schedules import SCHEDULES
-from flwr_vfl.settings import beside, merged, read_toml
+from flwr_vfl.settings import beside, local_encoders, merged, read_toml
 from flwr_vfl.simulation.digits import digits_job
 from flwr_vfl.simulation.runtimes.ray_cluster import RayOptions
 from flwr_vfl.store import storage
 from flwr_vfl.store.layout import JobFolder
+from flwr_vfl.store.sources import content_digest
 from flwr_vfl.strategies.rows import JobRows
 from flwr_vfl.strategies.vertical import VerticalStrategy
 
 # What the label holder sets for itself also holds for the parties it simulates, unless they differ.
-_LIMITS = ("max_rows", "max_columns", "max_cell_length", "max_megabytes")
-INHERITED = ("id", "normalize_ids", "device", "precision", "learner", *_LIMITS)
+_LIMITS = ("max_rows", "max_columns", "max_cell_length", "max_megabytes", "max_pixels")
+INHERITED = ("id", "normalize_ids", "device", "precision", "learner", "until", *_LIMITS)
 
 
 class Job(StrategySettings, RayOptions):
@@ -77,6 +78,7 @@ class Job(StrategySettings, RayOptions):
 
         def own_keys(party: Any) -> dict[str, Any]:
             keys = as_party_keys(party)
+            keys |= local_encoders(path, keys)
             if isinstance(data := keys.get("data"), Mapping):
                 keys["data"] = {name: anchor(file) for name, file in data.items()}
             elif data is not None:
@@ -86,6 +88,9 @@ class Job(StrategySettings, RayOptions):
 
         for_all = as_party_keys(overrides.get("party", {}))
         values |= {key: anchor(values[key]) for key in ("labels", "out") if key in values}
+        values |= local_encoders(path, values)
+        if isinstance(common := values.get("party"), dict):
+            common |= local_encoders(path, _given(common))
         if isinstance(values.get("parties"), Mapping):
             values["parties"] = {name: own_keys(p) for name, p in values["parties"].items()}
         return cls.parse(merged(values, _given(overrides)), str(path))
@@ -162,14 +167,14 @@ def describe(job: Job) -> dict[str, Any]:
     }
     rest = job.model_dump(mode="json", exclude={"labels", "party", "parties", "out"})
     files = [_locate(job.labels), *(party["data"] for party in parties.values())]
-    digests = {file: storage.file_digest(Path(file)) for file in files if file}
+    digests = {file: content_digest(Path(file)) for file in files if file}
     return rest | {"labels": files[0], "parties": parties, "sha256": digests}
 
 
 def changed_files(folder: Path) -> list[str]:
     """Return the files of the job in `folder` that are there, but not as they were trained on."""
     digests = storage.load_json(JobFolder(folder).job, "job").get("sha256", {})
-    return [f for f, then in digests.items() if storage.file_digest(Path(f)) not in (then, None)]
+    return [f for f, then in digests.items() if content_digest(Path(f)) not in (then, None)]
 
 
 def as_party_keys(party: Any) -> dict[str, Any]:

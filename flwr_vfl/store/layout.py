@@ -1,5 +1,6 @@
 """Where each file lies. ``docs/formats.md`` says what each holds."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,11 @@ class _Entry:
 
     def __get__(self, owner: _Folder, kind: type | None = None) -> Path:
         return owner.folder / self.name
+
+
+def encoder_cache(weights: str) -> Path:
+    """Return the folder with the outputs of the encoder of this digest, shared by all stores."""
+    return Path(os.environ.get("FLWR_HOME", "~/.flwr")).expanduser() / "vfl" / "encodings" / weights
 
 
 def entry_names(*layouts: type) -> set[str]:

@@ -12,6 +12,7 @@ from flwr_vfl.data.features.ranges import Range
 from flwr_vfl.data.features.scaling import Scaler
 from flwr_vfl.data.table import Table
 from flwr_vfl.data.values.repeats import find_repeats
+from flwr_vfl.kinds.arrays import line_scales
 
 # Arrays are converted to float64 this many values at a time.
 _BLOCK = 2_000_000
@@ -108,7 +109,10 @@ class MatrixEncoder:
 
 @dataclass(frozen=True)
 class ImageEncoder:
-    """Images as [C, H, W], standardised by channel. The source ranges from `black` to `white`."""
+    """Images as [C, H, W], standardised by channel. The source ranges from `black` to `white`.
+
+    A sequence whose features differ in scale is standardised along the `axis` of those instead.
+    """
 
     shape: tuple[int, ...]
     input_shape: tuple[int, ...]
@@ -116,6 +120,7 @@ class ImageEncoder:
     deviation: tuple[float, ...]
     black: float
     white: float
+    axis: int = 0
 
     @classmethod
     def fit(cls, array: NDArray[Any], rows: Rows) -> Self:
@@ -129,7 +134,13 @@ class ImageEncoder:
         deviation[deviation <= 1e-12 * np.abs(mean)] = 1.0
         white = 255.0 if array.dtype == np.uint8 and high > 127 else high
         statistics = tuple(mean.tolist()), tuple(deviation.tolist())
-        return cls(images.shape[1:], array.shape[1:], *statistics, float(low), float(white))
+        means, deviations, axis = (array.ndim == 3 and line_scales(images[:, 0])) or (
+            *statistics,
+            0,
+        )
+        return cls(
+            images.shape[1:], array.shape[1:], means, deviations, float(low), float(white), axis
+        )
 
     @property
     def feature_names(self) -> list[str]:
@@ -142,8 +153,7 @@ class ImageEncoder:
 
     def encode(self, array: NDArray[Any]) -> NDArray[np.float32]:
         """Return the standardised images. A missing pixel is its channel's mean."""
-        images = _channels_first(array)
-        mean, deviation = np.reshape([self.mean, self.deviation], (2, -1, 1, 1))
+        images, (mean, deviation) = _channels_first(array), self._scales
 
         def scaled(pixels: NDArray[Any]) -> NDArray[Any]:
             with np.errstate(over="ignore"):
@@ -151,11 +161,11 @@ class ImageEncoder:
             return values.clip(-_PIXEL_BOUND, _PIXEL_BOUND)
 
         out = np.empty(images.shape, np.float32)
-        by_byte = scaled(np.arange(256)).astype(np.float32)
+        are_bytes = array.dtype == np.uint8 and not self.axis
         for rows in _slices(len(array), int(np.prod(self.shape))):
-            if array.dtype == np.uint8:
+            if are_bytes:
                 # Looking a byte up is several times quicker than computing in float64.
-                for channel, values in enumerate(by_byte):
+                for channel, values in enumerate(scaled(np.arange(256)).astype(np.float32)):
                     out[rows, channel] = values.take(images[rows, channel])
             else:
                 out[rows] = scaled(images[rows])
@@ -163,14 +173,20 @@ class ImageEncoder:
 
     def restore(self, features: NDArray[Any]) -> NDArray[np.float32]:
         """Undo `encode` for features of shape [..., C, H, W], onto the range 0 to 1."""
-        mean, deviation = np.reshape([self.mean, self.deviation], (2, -1, 1, 1))
+        mean, deviation = self._scales
         pixels = (features * deviation + mean - self.black) / (self.white - self.black)
         return np.asarray(pixels.clip(0, 1), np.float32)
 
     def check(self, table: Table, array: NDArray[Any]) -> None:
         """Report the images whose brightest pixel is on another scale, such as 1 for 255."""
         brightest = np.fmax.reduce(array, axis=tuple(range(1, array.ndim))).astype(np.float64)
-        Range(self.black, self.white, self.white / 100).check(table, "The image", brightest)
+        Range(self.black, self.white, 0 if self.axis else self.white / 100).check(
+            table, "The image", brightest
+        )
+
+    @property
+    def _scales(self) -> NDArray[np.float64]:
+        return np.reshape([self.mean, self.deviation], (2, *np.roll([-1, 1, 1], self.axis)))
 
 
 def _channels_first(array: NDArray[Any]) -> NDArray[Any]:

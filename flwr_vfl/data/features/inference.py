@@ -15,9 +15,10 @@ from flwr_vfl.data.values.parsing import Parser
 from flwr_vfl.data.values.recognition import recognise, tag_separator
 from flwr_vfl.data.values.units import Units, find_units, without_units
 from flwr_vfl.errors import InputError
+from flwr_vfl.kinds.vectors import VectorEncoder, vector_kind
 
 # Each is a dataclass with `kind`, `place`, `encode` and `check`, and is stored as its fields.
-ColumnEncoder = QuantityEncoder | CategoryEncoder | TagEncoder
+ColumnEncoder = QuantityEncoder | CategoryEncoder | TagEncoder | VectorEncoder
 # A column's encoder, or None if it is left out, a remark for a listing, and a warning.
 Decision = tuple[ColumnEncoder | None, str, str]
 
@@ -34,6 +35,15 @@ def decide(file: Conventions, name: str, kind: ColumnKind | None, options: ReadO
     if units:
         file = Conventions(without_units(file.table, name, units)[0], file.rows)
     found = kind or recognise(file.table.columns[name].take(file.rows) if units else column)
+    if kind is None and found == "category":
+        found = vector_kind(name, column) or found
+    if found in ("text", "image"):
+        vectors = VectorEncoder.fit(file.table, file.rows, name, found, options)
+        return (
+            (vectors, vectors.remark, "")
+            if vectors
+            else _left_out(name, f"it has no two {found}s that differ")
+        )
     if found in ("category", "tags"):
         return _words(name, column, found, kind is not None, options)
     return _quantities(file, name, found, units, options, kind is not None)
@@ -102,9 +112,8 @@ def _words(
     # Among few rows, real categories occur once by chance.
     unrepeated = len(single) > present / 2 if present >= 5 * _FEW_ROWS else len(single) == present
     if not forced and present >= _FEW_ROWS and unrepeated and sizes[sizes > 4].sum() < present / 5:
-        looks = "free text" if np.mean([key.count(" ") for key in single]) >= 2 else "an id"
-        why = f"it looks like {looks} (most values occur once, such as {quote(single[0])})"
-        return _left_out(name, why, "category")
+        why = f"it looks like an id or a name (most values occur once, such as {quote(single[0])})"
+        return _left_out(name, why, "text")
     encoder = CategoryEncoder.fit(counts, options.max_categories)
     remark, rest = f"{len(counts):,} categories", len(counts) - len(encoder.categories)
     remark += f", of which the {rest:,} rarest count as one" if rest else ""

@@ -1,7 +1,7 @@
 """Turning a table into the features a bottom model reads, fitted on the training rows alone."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -19,6 +19,8 @@ from flwr_vfl.data.table import Table
 from flwr_vfl.data.values.conventions import Conventions
 from flwr_vfl.data.values.parsing import Parser
 from flwr_vfl.errors import InputError
+from flwr_vfl.kinds.arrays import RawEncoder
+from flwr_vfl.kinds.sources import Source, fit_source
 
 _FORMAT = 2
 
@@ -36,9 +38,10 @@ class Preprocessor:
 
     format: int = _FORMAT
     columns: list[tuple[str, ColumnEncoder]] = field(default_factory=list)
-    array: MatrixEncoder | ImageEncoder | None = None
+    array: MatrixEncoder | ImageEncoder | RawEncoder | None = None
     description: list[tuple[str, str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    source: Source | None = None
 
     @classmethod
     def fit(cls, table: Table, rows: Rows, options: ReadOptions) -> Self:
@@ -51,11 +54,24 @@ class Preprocessor:
                 f"{table.name}: none of its rows is a training row. Check that its ids are those "
                 "of the labels."
             )
-        fitted, names = cls(), Names(table.column_names, table.name)
+        fitted, names = (
+            cls(),
+            Names((table.events.log if table.events else table).column_names, table.name),
+        )
         if isinstance(options.placeholders, dict):
             _by_column(options.placeholders, "placeholders", names, options)
+        kinds = _by_column(options.columns, "columns", names, options)
+        if (source := fit_source(table, rows, kinds, options)) is not None:
+            plain = source.plain(table.take(rows))
+            inner = cls.fit(plain, np.arange(len(rows)), source.options(plain))
+            return replace(
+                inner, source=source, description=source.describe(inner.description), notes=[]
+            )
         if table.array is not None:
-            if table.array.ndim == 2:
+            if kinds.get("x") == "raw":
+                fitted.array = RawEncoder.fit(table.array)
+                fitted.description = [("x", "raw", " x ".join(map(str, fitted.shape)))]
+            elif table.array.ndim == 2:
                 codes = Parser("number").placeholders(options, "x", table.name)
                 fitted.array = MatrixEncoder.fit(table.array, rows, codes)
                 fitted.description = [("x", "number", f"{table.array.shape[1]:,} columns")]
@@ -63,7 +79,6 @@ class Preprocessor:
                 fitted.array = ImageEncoder.fit(table.array, rows)
                 fitted.description = [("x", "image", " x ".join(map(str, fitted.shape)))]
             return fitted
-        kinds = _by_column(options.columns, "columns", names, options)
         file = Conventions(table, rows)
         for name in table.columns:
             encoder, remark, warning = decide(file, name, kinds.get(name), options)
@@ -113,6 +128,7 @@ class Preprocessor:
 
     def transform(self, table: Table) -> NDArray[np.float32]:
         """Return features of shape [len(table), *shape]."""
+        table = self.source.plain(table) if self.source else table
         if self.array is not None:
             return self.array.encode(_array_of(table, self.array))
         out = np.zeros((len(table), *self.shape), np.float32)
@@ -125,9 +141,11 @@ class Preprocessor:
 
         A few such values only get a note in ``table.notes``.
         """
-        if self.array is not None:
+        if self.source is not None:
+            self.source.check(table)
+        elif self.array is not None:
             self.array.check(table, _array_of(table, self.array))
-        for name, encoder in self._find_columns(table):
+        for name, encoder in () if self.source else self._find_columns(table):
             encoder.check(table, name)
 
     def restore_image(self, x: ArrayLike) -> NDArray[np.float32]:
@@ -170,7 +188,7 @@ class Preprocessor:
 _STORED = TypeAdapter(Preprocessor)
 
 
-def _array_of(table: Table, encoder: MatrixEncoder | ImageEncoder) -> NDArray[Any]:
+def _array_of(table: Table, encoder: MatrixEncoder | ImageEncoder | RawEncoder) -> NDArray[Any]:
     if table.array is None or not encoder.accepts(table.array):
         found = "no array" if table.array is None else f"shape {table.array.shape[1:]}"
         raise InputError(
@@ -182,5 +200,8 @@ def _array_of(table: Table, encoder: MatrixEncoder | ImageEncoder) -> NDArray[An
 
 def _by_column(entries: dict[str, Any], key: str, names: Names, options: ReadOptions) -> Any:
     """Return the option `key` under the table's spellings, less the id and other such columns."""
-    roles, wanted = set(map(fold, options.verbatim_columns)), f"column to match the '{key}' entry"
+    roles, wanted = (
+        set(map(fold, (*options.verbatim_columns, options.time or ""))),
+        f"column to match the '{key}' entry",
+    )
     return {names.require(n, wanted): entry for n, entry in entries.items() if fold(n) not in roles}

@@ -37,6 +37,10 @@ class Limits:
         """Refuse more than ``max_megabytes`` of unpacked data, given in bytes."""
         self._check(count / 10**6, "max_megabytes", "it holds more than {} MB once unpacked")
 
+    def pixels(self, count: float, image: str) -> None:
+        """Refuse an `image` of more than ``max_pixels`` pixels."""
+        self._check(count, "max_pixels", f"the image {image!r} has more than {{}} pixels")
+
     def archive(self, path: Path) -> None:
         """Refuse a zip archive by its declared size, which `zipfile` never reads beyond."""
         with zipfile.ZipFile(path) as archive:
@@ -51,4 +55,4 @@ class Limits:
     def _check(self, count: float, key: str, cause: str) -> None:
         if count > (limit := getattr(self.options, key)):
             fix = f"If that is intended, raise the limit '{key}'."
-            raise InputError(f"{self.name}: {cause.format(f'{limit:,}')}. {fix}", key=key)
+            raise InputError(f"{self.name}: {cause.replace('{}', f'{limit:,}')}. {fix}", key=key)

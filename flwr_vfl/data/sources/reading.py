@@ -15,9 +15,11 @@ from flwr_vfl.data.options import ReadOptions
 from flwr_vfl.data.sources.arrays import array_table, read_npz, split_pair
 from flwr_vfl.data.sources.delimited import read_delimited
 from flwr_vfl.data.sources.frames import read_frame, read_parquet
-from flwr_vfl.data.sources.sheet import build_table
+from flwr_vfl.data.sources.sheet import Sheet, build_table
 from flwr_vfl.data.table import Table
 from flwr_vfl.errors import InputError
+from flwr_vfl.kinds.events import read_log
+from flwr_vfl.kinds.images import find_images, read_folder
 
 _LONGEST_NAME = 255
 _UNSUPPORTED = {
@@ -33,19 +35,25 @@ _DAMAGE = (OSError, EOFError, zlib.error, zipfile.BadZipFile, pa.ArrowException,
 
 
 def read_table(source: object, options: ReadOptions, *, name: str = "") -> Table:
-    """Read a path, a DataFrame, (ids, array), an array, a tensor, or a Dataset.
+    """Read a file, a folder of images, a DataFrame, (ids, array), an array, a tensor or a Dataset.
 
     A file's format is told from its content. The ids of a bare array are its row numbers. Messages
     call a source that is not a file `name`.
     """
+    folder, read = Path(), source
     if isinstance(source, str | os.PathLike):
-        return _read_file(Path(source).expanduser(), options, str(source))
-    if is_pandas(source, "DataFrame"):
-        return build_table(read_frame(source, options, name or "the DataFrame"), options)
-    if is_dataset(source):
-        return _read_dataset(source, options, name or "the Dataset")
-    name = name or "the array"
-    return array_table(*split_pair(source, name), options, name)
+        path = Path(source).expanduser()
+        folder, read = path.parent, _read_file(path, options, str(source))
+    elif is_pandas(source, "DataFrame"):
+        read = read_frame(source, options, name or "the DataFrame")
+    elif is_dataset(source):
+        read = _read_dataset(source, options, name or "the Dataset")
+    if isinstance(read, Sheet):
+        read = read_log(read, options) if options.time else build_table(read, options)
+    elif not isinstance(read, Table):
+        read = array_table(*split_pair(source, name or "the array"), options, name or "the array")
+    read.options = options
+    return find_images(read, folder)
 
 
 def is_pandas(source: object, kind: str) -> bool:
@@ -58,22 +66,24 @@ def is_dataset(source: object) -> bool:
     return hasattr(source, "to_pandas")
 
 
-def _read_dataset(source: Any, options: ReadOptions, name: str) -> Table:
+def _read_dataset(source: Any, options: ReadOptions, name: str) -> Sheet:
     frame = source.to_pandas()
     # It has no index, and the vertical partitions of flwr-datasets share their order of rows.
     numbered = options.id == "id" and not any(looks_like_id(str(c)) for c in frame.columns)
     sheet = read_frame(frame.rename_axis("id") if numbered else frame, options, name)
     if numbered:
         sheet.notes.append("There is no id column, so the rows' numbers are the ids.")
-    return build_table(sheet, options)
+    return sheet
 
 
-def _read_file(path: Path, options: ReadOptions, name: str) -> Table:
+def _read_file(path: Path, options: ReadOptions, name: str) -> Sheet | Table:
     try:
         if len(os.fsencode(path.name)) > _LONGEST_NAME:
             raise InputError(f"{name:.80}...: no file has so long a name. Check the path.")
+        if path.is_dir():
+            return read_folder(path, options, name)
         if not path.is_file():
-            cause = "it is a folder or a device" if path.exists() else "there is no such file"
+            cause = "it is a device" if path.exists() else "there is no such file"
             raise InputError(f"{name}: {cause}. Check the path.")
         with path.open("rb") as stream:
             start = stream.read(8)
@@ -81,10 +91,10 @@ def _read_file(path: Path, options: ReadOptions, name: str) -> Table:
             if start.startswith(magic):
                 raise InputError(f"{name}: it is {problem}.")
         if start.startswith(b"PAR1\x15") or path.suffix.lower() in (".parquet", ".pq"):
-            return build_table(read_parquet(path, options, name), options)
+            return read_parquet(path, options, name)
         if start.startswith((b"PK\x03\x04", b"PK\x05\x06")) or path.suffix.lower() == ".npz":
             return _read_archive(path, options, name)
-        return build_table(read_delimited(path, options, name), options)
+        return read_delimited(path, options, name)
     except PermissionError:
         raise InputError(f"{name}: you may not read it. Check its permissions.") from None
     except MemoryError:
@@ -93,14 +103,14 @@ def _read_file(path: Path, options: ReadOptions, name: str) -> Table:
         raise _damaged(name, error) from None
 
 
-def _read_archive(path: Path, options: ReadOptions, name: str) -> Table:
+def _read_archive(path: Path, options: ReadOptions, name: str) -> Sheet | Table:
     with zipfile.ZipFile(path) as archive:
         members = archive.namelist()
     try:
         if "[Content_Types].xml" in members:
             from flwr_vfl.data.sources.excel import read_excel  # openpyxl is slow to import.
 
-            return build_table(read_excel(path, options, name), options)
+            return read_excel(path, options, name)
         if all(member.endswith(".npy") for member in members):
             return read_npz(path, options, name)
     except (ValueError, KeyError, IndexError, TypeError) as error:

@@ -53,8 +53,8 @@ def _renamed(headers: Sequence[str], options: ReadOptions) -> list[str]:
     return [renames.get(fold(header), tidy(header)) for header in headers]
 
 
-def build_table(sheet: Sheet, options: ReadOptions) -> Table:
-    """Take the ids out of `sheet`, and check them and the limits."""
+def split_key(sheet: Sheet, options: ReadOptions) -> tuple[list[Column], dict[str, Column]]:
+    """Return the id's columns, and the others by name, after checking the limits."""
     sheet.headers = _renamed(sheet.headers, options)
     if not {fold(name) for name in options.id_columns} & set(map(fold, sheet.headers)):
         check_layout(sheet.name, sheet.headers, sheet.columns, sheet.separator)
@@ -70,11 +70,21 @@ def build_table(sheet: Sheet, options: ReadOptions) -> Table:
     if "" in columns and "" not in key and _is_index(columns[""]):
         del columns[""]
         sheet.notes.append("The unnamed first column is left out: it looks like row numbers.")
-    parts = [_id_cells(sheet, columns.pop(name)) for name in key]
-    written = parts[0] if len(parts) == 1 else [join_key(row) for row in zip(*parts, strict=True)]
-    ids = np.array(written, dtype=object)
-    table = Table(sheet.name, ids, ids, sheet.lines, sheet.unit, notes=sheet.notes)
-    table.columns = {name or "unnamed 1": column for name, column in columns.items()}
+    parts = [columns.pop(name) for name in key]
+    return parts, {name or "unnamed 1": column for name, column in columns.items()}
+
+
+def spell_ids(sheet: Sheet, key: list[Column]) -> list[str]:
+    """Return each row's id as text."""
+    parts = [_id_cells(sheet, column) for column in key]
+    return parts[0] if len(parts) == 1 else [join_key(row) for row in zip(*parts, strict=True)]
+
+
+def build_table(sheet: Sheet, options: ReadOptions) -> Table:
+    """Take the ids out of `sheet`, and check them and the limits."""
+    key, columns = split_key(sheet, options)
+    ids = np.array(written := spell_ids(sheet, key), dtype=object)
+    table = Table(sheet.name, ids, ids, sheet.lines, sheet.unit, columns, notes=sheet.notes)
     table.separator, table.decimal = sheet.separator, options.decimal
     table.date_order, table.guessed_encoding = options.date_order, sheet.guessed_encoding
     if options.normalize_ids:
@@ -179,13 +189,14 @@ def _duplicates(table: Table) -> InputError:
         for name, column in table.columns.items()
         if looks_like_id(name) and len(cells.distinct(column)[0]) == len(table)
     ]
+    fix = "If the rows are events, set 'time' to their column of dates, and 'until' to a cut-off. "
     if looks_rounded(first):
         fix = "A program seems to have rounded the ids as numbers: export them again as text."
     elif unique:
-        fix = f"If {listing(unique)} identifies a row, name it with the option 'id' (--id)."
+        fix += f"If {listing(unique)} identifies a row, name it with the option 'id' (--id)."
     else:
-        fix = "Keep one row per id, or name all the columns that together identify a row."
+        fix += "Otherwise keep one row per id, or name all the columns that together identify one."
     return InputError(
         f"{table.name}: duplicate id {quote(first)} on {where}{more}. {fix}",
-        key="id" if unique else "",
+        key="id" if unique else "time",
     )
