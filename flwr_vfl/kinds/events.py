@@ -69,7 +69,8 @@ class Events:
         # Not every n-th, which could fall in step with a log of equally many events for each id.
         chosen = np.sort(np.random.default_rng(0).choice(total, min(most, total), replace=False))
         owners = np.searchsorted(ends, chosen, side="right")
-        return self.order[self.stops[owners] - (ends[owners] - chosen)]
+        places: Rows = self.stops[owners] - (ends[owners] - chosen)
+        return self.order[places]
 
 
 def read_log(sheet: Sheet, options: ReadOptions) -> Table:

@@ -95,7 +95,7 @@ class Pretrained:
                 key=f"{self.kind}_encoder",
             )
         wanted = {key: item for key, item in zip(keys, items, strict=True) if key is not None}
-        cache = encoder_cache(self.weights) if len(table) > _FEW_ROWS else None
+        cache = encoder_cache() / self.weights if len(table) > _FEW_ROWS else None
         found = _read_cache(cache, wanted) if cache else {}
         new, unsaved = [key for key in wanted if key not in found], []
         network.module.to(choose_device(getattr(table.options, "device", "auto"))).eval()

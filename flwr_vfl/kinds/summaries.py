@@ -140,8 +140,8 @@ class Summary:
         # Rounded, so that an event on a window's edge is inside whatever the cut-off's digits.
         ages = events.ages[positions].round(8)
         for word, reduce in (("latest", np.fmin), ("first", np.fmax)):
-            days = _extreme(reduce, owners, ages, size)
-            yield f"{self.time}: days since the {word} event", np.minimum(days, span)
+            since = _extreme(reduce, owners, ages, size)
+            yield f"{self.time}: days since the {word} event", np.minimum(since, span)
         inside = ages <= round(span, 8)
         block = _Block(owners[inside], ages[inside], size, self.windows)
         for days in self.windows:

@@ -82,7 +82,7 @@ class VectorEncoder:
         """Write the features of the column `name` into `out`, which starts as zeros."""
         vectors = self.embedder.embed(table, name)
         missing = np.isnan(vectors[:, 0])
-        vectors -= np.float32(self.mean)
+        vectors -= np.array(self.mean, np.float32)
         vectors[missing] = 0
         np.divide(vectors, np.float32(self.scale), out=out[:, : len(self.mean)])
         if self.flags_missing:

@@ -20,9 +20,9 @@ class _Entry:
         return owner.folder / self.name
 
 
-def encoder_cache(weights: str) -> Path:
-    """Return the folder with the outputs of the encoder of this digest, shared by all stores."""
-    return Path(os.environ.get("FLWR_HOME", "~/.flwr")).expanduser() / "vfl" / "encodings" / weights
+def encoder_cache() -> Path:
+    """Return the folder with pretrained encoders' outputs, which all of a user's stores share."""
+    return Path(os.environ.get("FLWR_HOME", "~/.flwr")).expanduser() / "vfl" / "encodings"
 
 
 def entry_names(*layouts: type) -> set[str]:

@@ -26,7 +26,7 @@ def people(seed=0):
             "serial": 5000 + rng.permutation(ROWS),
             "accountId": rng.choice(10**8, ROWS, replace=False),
             "email": [f"user{row}@example.org" for row in range(ROWS)],
-            "comment": [f"called {row} times today" for row in range(ROWS)],
+            "comment": [f"Caller Number{row}" for row in range(ROWS)],
             "same": "x",
             "blank": "N/A",
         }
@@ -41,7 +41,7 @@ def test_columns_are_recognised_or_left_out_with_a_note(read, fit):
     fitted = fit(read(people().to_csv(index=False)))
     kinds = [kind for _, kind, _ in fitted.describe()]
     assert kinds == ["number", "category", "boolean", "date", "number"] + ["ignore"] * 6
-    reasons = ["an id", "an id", "an id", "free text", "constant", "empty"]
+    reasons = ["an id", "an id", "an id", "a name", "constant", "empty"]
     assert all(why in note for why, note in zip(reasons, fitted.notes, strict=True))
     widths = {"income": 2, "city": 3, "member": 1, "joined": 5, "cents": 1}
     assert fitted.feature_names == [name for name, width in widths.items() for _ in range(width)]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from flwr_vfl.data.features.array_encoders import ImageEncoder
 from flwr_vfl.data.features.preprocessing import Preprocessor
 
 LINEUP = 100
@@ -51,7 +52,7 @@ class Scorer:
     @property
     def has_images(self) -> bool:
         """Whether the rows are images."""
-        return self.inputs.ndim == 4
+        return isinstance(self.preprocessor.array, ImageEncoder)
 
     def score(self, rows: Tensor, guess: Tensor) -> Leak:
         """Compare `guess` with the inputs of `rows`."""

@@ -1,6 +1,5 @@
 """A party under audit: its settings, and a sample of its rows held in memory."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -89,7 +88,7 @@ class Subject:
             changes["width"] = self.settings.width or ESTIMATOR_WIDTH
         settings = self.settings.model_copy(update=changes)
         example = self.scorer.inputs[:2].to(getattr(torch, settings.precision))
-        return build_bottom(settings, example, secret)
+        return build_bottom(settings, example, secret, self.scorer.preprocessor.state())
 
     def architecture(self) -> nn.Module:
         """Return a bottom with the party's layers and none of its weights."""
@@ -103,11 +102,7 @@ class Subject:
     def as_party(self) -> Party:
         """Return a party that holds just this sample."""
         settings = {key: getattr(self.settings, key) for key in PartySettings.model_fields}
-        data: object = self.table.ids, self.table.array
-        reading: Mapping[str, Any] = {"id": "id", "normalize_ids": False}
-        if self.table.array is None:
-            data, reading = as_frame(self.table, self.settings)
-        return Party.parse(settings | _ANY_REQUEST | {**reading, "data": data}, self.name)
+        return Party.parse(settings | _ANY_REQUEST | {"data": replace(self.table)}, self.name)
 
 
 def as_frame(table: Table, options: ReadOptions) -> tuple[pd.DataFrame, dict[str, Any]]:
@@ -119,7 +114,7 @@ def as_frame(table: Table, options: ReadOptions) -> tuple[pd.DataFrame, dict[str
     }
     kinds = {name: k for name, k in options.columns.items() if name not in options.verbatim_columns}
     reading = options.model_dump(include={"decimal", "date_order", "max_categories"})
-    reading |= {"id": key, "normalize_ids": False, "columns": kinds}
+    reading |= {"id": key, "normalize_ids": False, "columns": {} if table.events else kinds}
     if table.separator == "," and not options.decimal:
         # A frame has no separator to say that the comma in 48,811 marks thousands.
         reading["decimal"] = Conventions(table, np.arange(len(table))).shared_decimal or "."

@@ -38,7 +38,7 @@ def read_table(source: object, options: ReadOptions, *, name: str = "") -> Table
     """Read a file, a folder of images, a DataFrame, (ids, array), an array, a tensor or a Dataset.
 
     A file's format is told from its content. The ids of a bare array are its row numbers. Messages
-    call a source that is not a file `name`.
+    call a source that is not a file `name`. A `Table` is returned as it is.
     """
     folder, read = Path(), source
     if isinstance(source, str | os.PathLike):
