@@ -141,7 +141,7 @@ def test_a_change_of_unit_is_refused(fit, read):
 @pytest.mark.parametrize(
     ("keys", "advice"),
     [
-        ({}, "duplicate id .* set 'time'"),
+        ({}, "duplicate id .* set 'time' to 'when'"),
         ({"time": "when"}, "needs a cut-off.* Set 'until'"),
         ({"time": "whn", "until": "2025-06-01"}, "Did you mean 'when'"),
         ({"time": "amount", "until": "2025-06-01"}, "'amount' on row 1 is not a date"),

@@ -18,6 +18,7 @@ from flwr_vfl.data.options import ReadOptions
 from flwr_vfl.data.sources.layout import check_layout
 from flwr_vfl.data.sources.limits import Limits
 from flwr_vfl.data.table import Table
+from flwr_vfl.data.values.recognition import recognise
 from flwr_vfl.data.writing import unescape
 from flwr_vfl.errors import InputError
 
@@ -189,7 +190,9 @@ def _duplicates(table: Table) -> InputError:
         for name, column in table.columns.items()
         if looks_like_id(name) and len(cells.distinct(column)[0]) == len(table)
     ]
-    fix = "If the rows are events, set 'time' to their column of dates, and 'until' to a cut-off. "
+    dates = [name for name, column in table.columns.items() if recognise(column[:999]) == "date"]
+    time = listing(dates[:1]) or "their column of dates"
+    fix = f"If the rows are events, set 'time' to {time}, and 'until' to a cut-off. "
     if looks_rounded(first):
         fix = "A program seems to have rounded the ids as numbers: export them again as text."
     elif unique:
@@ -198,5 +201,5 @@ def _duplicates(table: Table) -> InputError:
         fix += "Otherwise keep one row per id, or name all the columns that together identify one."
     return InputError(
         f"{table.name}: duplicate id {quote(first)} on {where}{more}. {fix}",
-        key="id" if unique else "time",
+        key="id" if unique else "time" * bool(dates),
     )
