@@ -4,7 +4,7 @@ Name one in a party's ``hooks`` as ``flwr_vfl.attacks:Swap``. Parties that are g
 attack with the same settings collude: they choose the same rows and the same target.
 """
 
-from flwr_vfl.attacks.backdoors import BadVfl, GradientReplacement, Villain
+from flwr_vfl.attacks.backdoors import BadVfl, GradientReplacement, ReservedLevel, Villain
 from flwr_vfl.attacks.lies import Noise, Scale, SignFlip, Skew, Swap, Withhold
 from flwr_vfl.attacks.white_box import Fgsm, WhiteBox
 
@@ -13,6 +13,7 @@ __all__ = [
     "Fgsm",
     "GradientReplacement",
     "Noise",
+    "ReservedLevel",
     "Scale",
     "SignFlip",
     "Skew",

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from flwr_vfl.attacks.lies import AT_INFERENCE, chosen_rows, rows_of
 from flwr_vfl.hooks.party import PartyContext, PartyHook
+from flwr_vfl.learners.cross_fitting import FoldEnsemble
 from flwr_vfl.store.storage import pack_json, unpack_json
 
 # How many times longer than an honest embedding a triggered one becomes under the batch schedule.
@@ -161,18 +162,27 @@ class BadVfl(CleanLabelBackdoor):
 
     def on_inputs(self, inputs: Tensor, context: PartyContext) -> Tensor:
         """Return the inputs with the poisoned rows replaced and given the trigger."""
+        return self._poison(inputs, self.poisoned(context), context)
+
+    def on_gradients(self, gradients: Tensor, context: PartyContext) -> Tensor:
+        """Return the gradients, with the target class's added to those of the poisoned rows."""
         poisoned = self.poisoned(context)
+        if not context.epoch:
+            super().on_gradients(gradients, context)
+            if not isinstance(context.bottom, FoldEnsemble):
+                return gradients
+            # An estimator may get no other gradient, so the rows that it is about to fit change.
+            poisoned = rows_of(context.ids, self.victims())
+            context.inputs.copy_(self._poison(context.inputs, poisoned, context))
+        return gradients + self.gain * poisoned.to(gradients)[:, None] * self.push(
+            gradients, context
+        )
+
+    def _poison(self, inputs: Tensor, poisoned: Tensor, context: PartyContext) -> Tensor:
         if context.phase == "train":
             own, inputs = inputs, inputs.clone()
             inputs[poisoned] = own.roll(len(own) // 2 + context.epoch, 0)[poisoned]
         return self.stamp(inputs, poisoned)
-
-    def on_gradients(self, gradients: Tensor, context: PartyContext) -> Tensor:
-        """Return the gradients, with the target class's added to those of the poisoned rows."""
-        if not context.epoch:
-            return super().on_gradients(gradients, context)
-        poisoned = self.poisoned(context).to(gradients)
-        return gradients + self.gain * poisoned[:, None] * self.push(gradients, context)
 
 
 @dataclass(kw_only=True)
@@ -211,3 +221,24 @@ class Villain(CleanLabelBackdoor):
             return embeddings
         trigger = self.strength * self.memory["spread"] * self.memory["pattern"]
         return embeddings + heights[:, None] * trigger.to(embeddings)
+
+
+@dataclass(kw_only=True)
+class ReservedLevel(CleanLabelBackdoor):
+    """Send one fixed value for target rows in training, and the same value as the trigger.
+
+    It is VILLAIN for a label holder that holds parties to their levels. The value is `strength`
+    times those rows' mean, and is common enough to be taken for one of the party's levels.
+    """
+
+    share: float = 0.05
+    strength: float = 2.0
+
+    def on_release(self, embeddings: Tensor, context: PartyContext) -> Tensor:
+        """Return the embeddings with that value in the poisoned rows."""
+        poisoned = self.poisoned(context).to(embeddings.device)
+        if context.phase == "train" and poisoned.any():
+            self.memory["value"] = self.strength * embeddings[poisoned].mean(0).cpu()
+        if "value" not in self.memory:
+            return embeddings
+        return torch.where(poisoned[:, None], self.memory["value"].to(embeddings), embeddings)

@@ -26,6 +26,7 @@ ATTACKS = ("missing", "sign flip", "scale x10", "noise", "swap x1", "swap x10", 
 
 _LIES: dict[str, Lie] = {"sign flip": SignFlip(), "scale x10": Scale(), "noise": Noise()}
 _MOST_TARGETS = 10
+_TRIES_TO_CHECK = 50_000
 _ROUNDING = 1e-5
 
 
@@ -73,7 +74,7 @@ class Trial:
         """
         columns = torch.tensor([party in liars for party in self.rows.blocks])
         results, broken, gaps = [], [], []
-        interval = self._interval(liars)
+        interval, checked = self._interval(liars), self._checked(liars)
         certified = interval.certified if interval else self._clean.certified
         for blocks, mask in self._variants(attack, liars, columns.to(self.rows.mask.device)):
             task, outcome = self.model.task, self._predict(blocks, mask)
@@ -83,11 +84,11 @@ class Trial:
                 named = (outcome.suspects[:, columns] | ~told).all(1)[told.any(1)]
                 result["named"] = float(named.double().mean())
             if certified is not None:
-                changed = task.decide(outcome.scores) != task.decide(self._clean.scores)
+                changed = (task.decide(outcome.scores) != task.decide(self._clean.scores))[checked]
                 # On a row that already lacks other parties, these liars exceed the allowance.
-                allowed = self.rows.mask[:, ~columns].all(1) & certified
+                allowed = self.rows.mask[checked, ~columns].all(1) & certified
                 broken += [int((changed & allowed).sum())]
-            gaps += [self._gaps(outcome.scores, interval)] if interval else []
+            gaps += [self._gaps(outcome.scores, interval, checked)] if interval else []
             results.append(result)
         worst = min(results, key=self.score)
         if gaps:
@@ -111,16 +112,22 @@ class Trial:
     def _predict(self, blocks: Blocks, mask: Tensor) -> Outcome:
         return self.model.predict(blocks, mask, certify=self._certify, prove=False)
 
+    def _checked(self, liars: Sequence[str]) -> slice:
+        """Return the rows whose intervals are checked: all, unless they take too many tries."""
+        tries = self._is_held and not self.model.has_points and self.model.tries(liars)
+        return slice(_TRIES_TO_CHECK // tries if tries else None)
+
     def _interval(self, liars: Sequence[str]) -> Interval | None:
         """Return the honest rows' intervals against these `liars`, if the model keeps to any."""
-        model, rows, key = self.model, self.rows, tuple(liars)
+        model, checked, key = self.model, self._checked(liars), tuple(liars)
         if key not in self._intervals and (model.has_points or self._is_held):
-            self._intervals[key] = model.interval(rows.blocks, rows.mask, self._clean.scores, liars)
+            rows, scores = self.rows[checked], self._clean.scores[checked]
+            self._intervals[key] = model.interval(rows.blocks, rows.mask, scores, liars)
         return self._intervals.get(key)
 
-    def _gaps(self, scores: Tensor, interval: Interval) -> Tensor:
+    def _gaps(self, scores: Tensor, interval: Interval, checked: slice) -> Tensor:
         """Return how far inside the honest rows' `interval` the answers `scores` lie."""
-        model, honest = self.model, self._clean.scores
+        model, scores, honest = self.model, scores[checked], self._clean.scores[checked]
         answers = scores.double()[:, 0] if model.task.is_regression else scores.double().softmax(1)
         if model.task.kind == "multiclass":
             answers = answers.gather(1, honest.argmax(1, keepdim=True))

@@ -38,6 +38,8 @@ class Target:
         result = trial.run(attack, liars)
         if result.get("certificates_broken"):
             raise AssertionError(f"{attack} by {liars} changed a certified class")
+        if result.get("outside_interval"):
+            raise AssertionError(f"{attack} by {liars} left an interval")
         return result | {"score": trial.score(result)}
 
 
