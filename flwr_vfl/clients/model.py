@@ -92,7 +92,7 @@ class PartyModel(LocalModel):
         key = derive_key(store.secret, "learner")
 
         def bottom() -> BottomLearner:
-            module = build_bottom(self.settings, example, store.secret)
+            module = build_bottom(self.settings, example, store.secret, record.preprocessing)
             return build_learner(self.settings, module, example, key)
 
         learner = choose_learner(

@@ -60,8 +60,10 @@ class ReasonCodes:
         parts = column_contributions(self._model, inputs)
         direction = torch.stack([*parts.values()]).sum(0).sign()
         sums = torch.zeros(len(self._texts), len(inputs), dtype=torch.float64)
-        for name in parts.keys() & self._codes.keys():
-            sums[self._texts.index(self._codes[name])] += parts[name] * direction
+        for name, part in parts.items():
+            # A log's statistics are named "column: ...", and take their column's code.
+            if code := self._codes.get(name) or self._codes.get(name.partition(": ")[0]):
+                sums[self._texts.index(code)] += part * direction
         encoded = np.array([text.encode() for text in self._texts])
         padded = torch.from_numpy(encoded.view(np.uint8).reshape(len(encoded), -1))
         return padded[sums.argmax(0) * is_kept]
