@@ -49,7 +49,7 @@ def endpoint(
     from flwr_vfl.simulation.prediction import SimulatedPredictor
 
     parties, keys = keys.pop("parties"), keys | settings.for_predictor
-    run_endpoint(lambda: SimulatedPredictor(folder, parties, keys), settings, token)
+    run_endpoint(lambda: SimulatedPredictor.in_use(folder, parties, keys), settings, token)
 
 
 def _is_the_endpoints(key: str) -> bool:

@@ -55,7 +55,9 @@ def predict(
     frame = prediction.predict(folder, keys.pop("parties"), **{"rows": rows} | keys)
     storage.write_bytes(out, csv_bytes(frame), private=False)
     print(f"Wrote {len(frame):,} predictions to {out}")
-    for column, title in (("missing", "Missing"), ("suspects", "Suspected")):
+    if empty := frame["prediction"].isna().sum():
+        print(f"Empty: {empty:,} rows")
+    for column, title in (("missing", "Missing"), ("failed", "Failed"), ("suspects", "Suspected")):
         counts = frame[column][frame[column] != ""].str.split("|").explode().value_counts()
         if len(counts):
             listed = ", ".join(f"{name} on {count:,} rows" for name, count in counts.items())

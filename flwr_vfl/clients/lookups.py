@@ -3,6 +3,7 @@
 import json
 import secrets
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from flwr_vfl.schedules import SCHEDULES
 from flwr_vfl.store import storage
 
 if TYPE_CHECKING:
-    from flwr_vfl.clients.tables import TableRecord
+    from flwr_vfl.clients.tables import TableFiles, TableRecord
     from flwr_vfl.data.table import Table
 
 
@@ -66,15 +67,15 @@ class FinishedModel:
         if embeddings.ndim != 2 or len(embeddings) != len(table) or not embeddings.shape[1]:
             # A hook's doing. The label holder counts these rows as unusable.
             embeddings = torch.full((len(table), self.width), torch.nan)
-        precision, rows = pack_rows(embeddings, self._release_codes(table))
+        precision, rows = pack_rows(embeddings, self._release_codes() if len(table) else None)
         return RowFormat(weights=self.weights, width=embeddings.shape[1], precision=precision), rows
 
-    def _release_codes(self, table: "Table") -> Tensor | None:
+    def _release_codes(self) -> Tensor | None:
         if self._codes is None:
             return None
         mapping = json.dumps(self._model.settings.reason_codes, sort_keys=True)
         self._store.count_bits(self._model.digest("reason codes", mapping), self._codes.bits)
-        return self._codes.release(torch.from_numpy(self._preprocessor.transform(table)))
+        return self._codes.release()
 
 
 class _SealingStore(Store):
@@ -98,10 +99,15 @@ class Lookups:
     def answer(self, request: Lookup, run: int) -> LookupReply:
         """Return the reply, after counting the ids against the party's limits."""
         dataset = self._matcher.admit(request)
-        if request.blinded is None:
-            return self._answer_plain(request, dataset, run)
-        with storage.locked(self._store.files.tables_lock):
+        if request.blinded is not None:
             return self._answer_hidden(request, request.blinded, dataset, run)
+        # The in-process runtime has no runs, and no training beside a prediction.
+        with self._between_training_requests() if run else nullcontext():
+            return self._answer_plain(request, dataset, run)
+
+    def _between_training_requests(self) -> AbstractContextManager[None]:
+        """Wait to run a model: two in one process would draw from the same seeded generator."""
+        return storage.locked(self._store.files.models_lock)
 
     def _answer_plain(self, request: Lookup, dataset: Dataset, run: int) -> LookupReply:
         asked = self._matcher.count(request, run, request.token)
@@ -124,14 +130,15 @@ class Lookups:
 
         store = self._store
         files = TableFiles(store.files, request.model, dataset.name)
-        has_model = store.files.model(request.model).weights.exists()
-        record = files.current(request.manifest, self._party, dataset) if has_model else None
-        has_it = record is not None and record.key.public == request.table
-        rows = files.rows() if record and not has_it else None
-        if record is None or (rows is None and not has_it):
-            record, rows = self._seal(request, dataset, files.delete)
-            files.save(record, rows)
-        key, repeated = record.key, request.repeated if has_it else 0
+        record, rows = self._stored(request, dataset, files)
+        if record is None:
+            with self._between_training_requests(), storage.locked(store.files.tables_lock):
+                # Another lookup may have sealed it meanwhile.
+                record, rows = self._stored(request, dataset, files)
+                if record is None:
+                    record, rows = self._seal(request, dataset, files.delete)
+                    files.save(record, rows)
+        key, repeated = record.key, request.repeated if rows is None else 0
         asked = self._matcher.count(request, run, key.public, repeated)
         try:
             evaluated = key.evaluate(blinded.numpy())
@@ -148,6 +155,20 @@ class Lookups:
             evaluated=torch.from_numpy(evaluated),
             rows=rows,
         )
+
+    def _stored(
+        self, request: Lookup, dataset: Dataset, files: "TableFiles"
+    ) -> tuple["TableRecord | None", Tensor | None]:
+        """Return the record of the current table if there is one, and its rows if they are new."""
+        if not self._store.files.model(request.model).weights.exists():
+            return None, None
+        record = files.current(request.manifest, self._party, dataset)
+        if record is None or record.key.public == request.table:
+            return record, None
+        rows = files.rows()
+        # No lock is held, so the rows are this record's only if it is still the current one.
+        is_whole = record == files.current(request.manifest, self._party, dataset)
+        return (record, rows) if rows is not None and is_whole else (None, None)
 
     def _seal(
         self, request: Lookup, dataset: Dataset, delete_old: Callable[[], None]

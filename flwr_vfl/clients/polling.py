@@ -1,7 +1,7 @@
-"""Answer every message soon, so that the label holder can tell a slow party from a dead one.
+"""Answer every message soon, so that long work holds up no live call and looks like no death.
 
-A SuperNode takes one message at a time, and reports nothing if no process picks it up. So long
-work goes on in the background, and the label holder is told to ask again.
+A SuperNode takes one message at a time, from all runs together, and reports nothing if no process
+picks it up. So long work goes on in the background, and the label holder is told to ask again.
 """
 
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,19 +12,23 @@ from flwr.clientapp import ClientApp
 from flwr_vfl.protocol import envelope
 from flwr_vfl.protocol.refusals import Refusal
 
-_MOST_UNCOLLECTED = 4
+_MOST_UNCOLLECTED = 16
+# Most lookups only read a table's key. The threads that wait to seal a table must leave them room.
+_LOOKUP_THREADS = 8
+_REQUEST_SECONDS, _POLL_SECONDS = 2.0, 0.25
 
 
 class PollingApp:
     """Wraps a party's `app` in a process that stays alive between messages."""
 
-    def __init__(self, app: ClientApp, seconds: float = envelope.POLL_SECONDS) -> None:
-        self._app, self._seconds, self._worker = app, seconds, ThreadPoolExecutor(1)
+    def __init__(self, app: ClientApp, seconds: float = _REQUEST_SECONDS) -> None:
+        self._app, self._seconds = app, seconds
+        self._training, self._lookups = ThreadPoolExecutor(1), ThreadPoolExecutor(_LOOKUP_THREADS)
         self._pending: dict[tuple[int, str], Future[Message]] = {}
 
     def __call__(self, message: Message, context: Context) -> Message:
-        """Return the reply to `message`, or after `seconds` a note that it is pending."""
-        metadata = message.metadata
+        """Return the reply to `message`, or after at most `seconds` a note that it is pending."""
+        metadata, seconds = message.metadata, self._seconds
         if metadata.message_type == envelope.HELLO:
             reply = self._app(message, context)
             if reply.has_error():
@@ -33,14 +37,18 @@ class PollingApp:
             return Message(envelope.seal(fields | {"polls": True}, {}), reply_to=message)
         if metadata.message_type == envelope.POLL:
             fields = envelope.parse_header(envelope.verify(message.content)[0])
-            key = metadata.run_id, str(fields.get("request"))
+            key, seconds = (
+                (metadata.run_id, str(fields.get("request"))),
+                min(seconds, _POLL_SECONDS),
+            )
             if (work := self._pending.pop(key, None)) is None:
                 return Refusal.FAILED.reply_to(message)
         else:
             key = metadata.run_id, metadata.message_id
-            work = self._worker.submit(self._app, message, context)
+            workers = self._lookups if metadata.message_type == envelope.LOOKUP else self._training
+            work = workers.submit(self._app, message, context)
         try:
-            reply = work.result(self._seconds)
+            reply = work.result(seconds)
         except TimeoutError:
             self._pending = dict([*self._pending.items(), (key, work)][-_MOST_UNCOLLECTED:])
             return Refusal.PENDING.reply_to(message)

@@ -1,7 +1,11 @@
 """Score new rows with a stored model, over any Flower grid."""
 
 import contextlib
+import math
+import threading
+import time
 from collections.abc import Iterable, Mapping
+from concurrent.futures import wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -15,18 +19,31 @@ from flwr_vfl.data.sources.reading import read_table
 from flwr_vfl.data.table import Table
 from flwr_vfl.errors import InputError, PartyError, explain_memory
 from flwr_vfl.log import logger
-from flwr_vfl.model_settings import StrategySettings
+from flwr_vfl.model_settings import OWN_FEATURES, StrategySettings
 from flwr_vfl.prediction.drift import DriftMonitor, Tallies
-from flwr_vfl.prediction.model import ServerModel
+from flwr_vfl.prediction.failures import (
+    FailureRule,
+    Flags,
+    NeededError,
+    emptied,
+    joined_names,
+    named_flags,
+)
+from flwr_vfl.prediction.model import Manifest, ServerModel
 from flwr_vfl.prediction.scoring import Scorer
 from flwr_vfl.prediction.settings import PredictionSettings
+from flwr_vfl.prediction.stand_ins import StandIns
 from flwr_vfl.settings import suggest
 from flwr_vfl.store.layout import HolderStore
+from flwr_vfl.store.promotions import ID_DIGITS, ModelWatch, model_in_use
 from flwr_vfl.transport.dispatch import Dispatcher
 from flwr_vfl.transport.federation import AbsentError, Federation
+from flwr_vfl.transport.liveness import cause_of, missed
 from flwr_vfl.transport.lookups import LookupPlan, Lookups
 from flwr_vfl.transport.rows import MAX_CACHED_IDS, Ids, PartyRows
 from flwr_vfl.transport.settings import CONNECTION
+
+ACCEPTING = "To accept answers without a party, list it under 'optional' or 'without'."
 
 # Other calls wait while a part of a prefetch is decrypted.
 _PREFETCH_IDS = 2000
@@ -39,10 +56,8 @@ class Scores:
 
     Attributes
     ----------
-    row_notes, party_notes : list of str
-        Warnings about the label holder's rows, which may quote them, and about the answers.
-    answered : list of str
-        The parties that were asked, and answered.
+    notes : list of str
+        Warnings about the rows and the answers. They may quote rows.
     failures : dict
         For each party that gave no answer, why. It quotes no row.
     cached : int
@@ -52,9 +67,7 @@ class Scores:
     """
 
     frame: pd.DataFrame
-    row_notes: list[str]
-    party_notes: list[str]
-    answered: list[str]
+    notes: list[str]
     failures: dict[str, str]
     cached: int
     tallies: Tallies
@@ -63,7 +76,7 @@ class Scores:
         """Log the warnings, and return the predictions."""
         for party, why in self.failures.items():
             logger.warning("Going on without the party '%s': %s", party, why)
-        for note in [*self.party_notes, *self.row_notes]:
+        for note in self.notes:
             logger.warning("%s", note)
         return self.frame
 
@@ -74,7 +87,8 @@ def predict_on_grid(
 ) -> pd.DataFrame:
     """Ask the parties on `grid` for embeddings, and return one prediction per row.
 
-    A party that is absent, or lacks a row, is named in that row's ``missing``.
+    A party that gave nothing for a row is named in that row's ``missing``, and if that is because
+    it failed, in ``failed`` too. If the others cannot stand in for it, this raises.
 
     Parameters
     ----------
@@ -97,6 +111,13 @@ class GridPredictor:
         The only parties to ask.
     one_call : bool
         Whether this serves a single batch, which warns of a party that holds none of its ids.
+    known : iterable of str
+        Other models' parties, which the settings may name too.
+
+    Attributes
+    ----------
+    home : Path
+        The store whose promotions say which model to use.
     """
 
     def __init__(
@@ -107,16 +128,20 @@ class GridPredictor:
         options: PredictionSettings,
         reachable: Iterable[str] | None = None,
         one_call: bool = False,
+        known: Iterable[str] = (),
     ) -> None:
         self.model, self.options, self._scorer = model, options, Scorer(model)
         manifest, settings, self._one_call = model.manifest, model.settings, one_call
-        for name in set(options.without) - set(manifest.weights):
-            raise InputError(
-                f"'without' names no party {name!r:.80}. {suggest(name, [*manifest.weights])}"
-            )
-        self.drift = DriftMonitor(HolderStore(store).model(options.model).folder)
+        self.home, self.files = store, HolderStore(store).model(options.model)
+        _check_names(options, {*manifest.weights, *known})
+        self.drift = DriftMonitor(self.files.folder)
+        self._watch = ModelWatch(self.files, manifest.model)
+        self._rule = FailureRule(StandIns(model, self.files.folder), options)
+        # The rule runs the model too, whose hooks need not be thread-safe.
+        self._running = threading.Lock()
         wanted = set(reachable or manifest.weights) - set(options.without)
-        self.parties = [party for party in manifest.parties if party in wanted]
+        self.parties = [party for party in manifest.weights if party in wanted]
+        self._left_out = manifest.weights.keys() - wanted
         plan = LookupPlan(
             store=store,
             model=manifest.model,
@@ -138,10 +163,17 @@ class GridPredictor:
     def load(
         cls, grid: Grid, store: str | Path, settings: Mapping[str, Any], one_call: bool = False
     ) -> Self:
-        """Return a predictor for the model in the label holder's `store` that `settings` name."""
-        options = PredictionSettings.parse(settings, "the prediction settings")
+        """Return a predictor for the model that `settings` name, or else the one in use."""
         store = Path(store).expanduser()
-        return cls(grid, store, load_model(store, options), options, one_call=one_call)
+        named = {} if "model" in settings else {"model": model_in_use(store)}
+        options = PredictionSettings.parse({**settings, **named}, "the prediction settings")
+        model, known = load_model(store, options), parties_in(store)
+        return cls(grid, store, model, options, one_call=one_call, known=known)
+
+    @property
+    def title(self) -> str:
+        """What messages call the model."""
+        return f"the model '{self.options.model}' ({self.model.manifest.model[:ID_DIGITS]})"
 
     def read(self, rows: object) -> Table:
         """Return the rows to score. A list has ids, or a dict of cells for each row."""
@@ -156,8 +188,7 @@ class GridPredictor:
         try:
             return self.score(table, **choices).logged()
         except PartyError as error:
-            hint = "To predict without that party, list it under 'without'."
-            raise PartyError(f"{error} {hint}", error.party, error.code) from None
+            raise PartyError(f"{error} {ACCEPTING}", error.party, error.code) from None
 
     def score(self, table: Table, *, needs_own_features: bool = False, **choices: Any) -> Scores:
         """Score rows that have been read. `choices` replace settings such as ``certify``.
@@ -165,6 +196,7 @@ class GridPredictor:
         Ids alone are scored without the label holder's own features, unless `needs_own_features`.
         """
         options = self._chosen(choices)
+        self._watch.check()
         self._lookups.drop_erased()
         # Sorted, so that the order of the label holder's file tells the parties nothing.
         order = np.argsort(table.ids, kind="stable")
@@ -176,7 +208,13 @@ class GridPredictor:
         rows = {party: self._lookups.none(party, len(table)) for party in self.parties}
         lacking = {p: self._lookups.caches[p].fill(table.ids, rows[p]) for p in self.parties}
         wanted = {party: table.ids[which] for party, which in lacking.items() if which.any()}
-        answers, failures = self._ask(wanted, options.deadline)
+        absent = self._left_out | ({OWN_FEATURES} if inputs is None else set())
+        down = self._known_down(wanted, options.deadline)
+        self._check(down, absent)
+        answers, failures = self._ask(
+            {p: wanted[p] for p in wanted if p not in down}, options.deadline
+        )
+        self._check(failures := failures | down, absent)
         for party, answer in answers.items():
             rows[party].put(lacking[party], answer)
         notes = [
@@ -184,12 +222,14 @@ class GridPredictor:
             for party in answers
             if self._one_call and not rows[party].held.any()
         ]
-        frame = self._scorer.score(table, inputs, rows, options, notes)
+        with self._running:
+            frame = self._scorer.score(table, inputs, rows, options, notes)
+            frame = self._without_guesses(frame, failures, lacking, notes)
         tallies = self.drift.tally(rows, failures, inputs)
         notes += self.drift.warnings(tallies, frame["suspects"])
         cached = len(table) - int(np.any([*lacking.values()], axis=0).sum())
         frame = frame.iloc[np.argsort(order)].reset_index(drop=True) if len(order) > 1 else frame
-        return Scores(frame, table.notes, notes, [*answers], failures, cached, tallies)
+        return Scores(frame, [*notes, *table.notes], failures, cached, tallies)
 
     def prefetch(self, rows: object) -> None:
         """Cache the parties' answers for these ids, and log any warnings."""
@@ -205,6 +245,7 @@ class GridPredictor:
             )
         if len(ids) > MAX_CACHED_IDS:
             raise InputError(f"The cache holds {MAX_CACHED_IDS:,} ids. Prefetch no more than that.")
+        self._watch.check()
         self._lookups.drop_erased()
         absent: dict[str, str] = {}
         for part in np.array_split(ids, max(1, len(ids) // _PREFETCH_IDS)):
@@ -214,6 +255,77 @@ class GridPredictor:
     def prepare(self) -> dict[str, str]:
         """Find the parties and get their tables. Return why, for each that gave no answer."""
         return self._ask(dict.fromkeys(self.parties, np.array([], dtype=object)), None)[1]
+
+    def probe(self, *, only_failed: bool = False, seconds: float = 0) -> None:
+        """Ask the parties that were not just heard from about no id, and wait up to `seconds`."""
+        liveness = self._dispatcher.liveness
+        due = [party for party, one in liveness.items() if one.is_due(only_failed)]
+        asked = [self._dispatcher.probe(party) for party in due]
+        wait([answer for answer in asked if answer], seconds)
+
+    @property
+    def is_starting(self) -> bool:
+        """Whether some party's first answer is still awaited, and not yet overdue."""
+        deadline = self.options.deadline or math.inf
+        records = self._dispatcher.liveness.values()
+        return any(one.ended_at == -math.inf and not one.silence(deadline) for one in records)
+
+    def failing(self) -> dict[str, str]:
+        """Return why, for each party whose answer is overdue or whose last exchange failed."""
+        deadline, liveness = self.options.deadline or math.inf, self._dispatcher.liveness
+        causes = {party: one.silence(deadline) or one.failure for party, one in liveness.items()}
+        return {party: cause for party, cause in causes.items() if cause}
+
+    def check_ready(self) -> None:
+        """Raise what a call would raise now, as far as is known. It asks no party."""
+        self._watch.check()
+        self._check(failing := self.failing(), self._left_out)
+        if failing.keys() | self._left_out >= set(self.model.manifest.parties):
+            raise NeededError(failing, "No other side has the rows.")
+
+    def _check(self, failures: Mapping[str, str], absent: set[str]) -> None:
+        if failures:
+            with self._running:
+                self._rule.check(failures, absent & {*self.model.manifest.parties})
+
+    def _known_down(self, parties: Iterable[str], deadline: float | None) -> dict[str, str]:
+        """Return why, for each party that has been silent for `deadline` already."""
+        down = {}
+        for party in parties if deadline else ():
+            liveness = self._dispatcher.liveness[party]
+            is_stale = time.monotonic() - liveness.ended_at > (deadline or 0)
+            if is_stale and not self._dispatcher.is_asking(party):
+                liveness.waiting_since = math.inf
+            if cause := liveness.silence(deadline or 0):
+                down[party] = cause
+                self._dispatcher.probe(party)
+        return down
+
+    def _without_guesses(
+        self,
+        frame: pd.DataFrame,
+        failures: Mapping[str, str],
+        asked: Mapping[str, Flags],
+        notes: list[str],
+    ) -> pd.DataFrame:
+        """Add the column ``failed``, and empty the rows of which too little is known."""
+        parties, nobody = self.model.manifest.parties, np.zeros(len(frame), bool)
+        failed = np.stack([asked[p] if p in failures else nobody for p in parties], axis=1)
+        held = ~named_flags(parties, frame["missing"])
+        refused = self._rule.unanswerable(parties, held, failed)
+        if failures and refused.all():
+            raise NeededError(failures, "Those that could stand in lack the rows.")
+        if refused.any():
+            notes.append(
+                f"{refused.sum():,} row(s) have no prediction: a party failed, and those that "
+                "could stand in for it lack them."
+            )
+        if (unknown := ~held.any(1) & ~refused).any():
+            notes.append(
+                f"{unknown.sum():,} row(s) have no prediction: no party gave anything for them. "
+                "Ids are compared as in training, so leading zeros and case can matter."
+            )
+        return emptied(frame, refused | unknown).assign(failed=joined_names(parties, failed))
 
     def _chosen(self, choices: Mapping[str, Any]) -> PredictionSettings:
         if not choices:
@@ -230,7 +342,7 @@ class GridPredictor:
     ) -> tuple[dict[str, PartyRows], dict[str, str]]:
         """Return the parties' answers, and for each of the others why it gave none.
 
-        Under a deadline, no party can make the call fail. Without one, a refusal does.
+        Without a deadline, a refusal is raised at once, unless its party is optional.
         """
         answers: dict[str, PartyRows] = {}
         failures: dict[str, str] = {}
@@ -239,16 +351,28 @@ class GridPredictor:
                 if isinstance(outcome, PartyRows):
                     answers[party] = outcome
                     continue
-                is_absent = isinstance(outcome, AbsentError)
-                failures[party] = outcome.why if isinstance(outcome, AbsentError) else str(outcome)
-                others_remain = len(failures) < len(self.parties)
-                if not deadline and not (
-                    is_absent and others_remain and self.options.continue_without
-                ):
+                failures[party] = cause_of(outcome)
+                may_go_on = isinstance(outcome, AbsentError) and self.options.continue_without
+                if not (deadline or may_go_on or party in self.options.optional):
                     raise outcome
         for party in wanted.keys() - answers.keys() - failures.keys():
-            failures[party] = f"it did not answer within the deadline of {deadline:g} s."
+            failures[party] = missed(deadline or 0)
         return answers, failures
+
+
+def parties_in(store: Path) -> set[str]:
+    """Return the parties of all models in the label holder's `store`."""
+    parties: set[str] = set()
+    for folder in HolderStore(store).model_folders():
+        with contextlib.suppress(InputError):
+            parties.update(Manifest.load(folder).weights)
+    return parties
+
+
+def _check_names(options: PredictionSettings, parties: set[str]) -> None:
+    for key, names in (("without", options.without), ("optional", options.optional)):
+        for name in set(names) - parties:
+            raise InputError(f"'{key}' names no party {name!r:.80}. {suggest(name, [*parties])}")
 
 
 def load_model(store: Path, options: PredictionSettings) -> ServerModel:
@@ -264,7 +388,7 @@ def _check_columns(model: ServerModel, options: PredictionSettings) -> None:
     """Refuse to add columns that this model cannot give."""
     if options.certify and model.tolerated_liars is None:
         raise InputError(
-            "Certificates need a scorecard, or a classification model trained with the defence "
-            "'rvfr' or a Consensus hook. Predict "
-            "without certify, or train again."
+            "Certificates need parties with levels and at most 10,000 combinations of messages a "
+            "row, or a scorecard, or a classification model trained with the defence 'rvfr'. "
+            "Predict without certify, or train again."
         )

@@ -18,6 +18,7 @@ class PredictionSettings(ReadOptions, Connection):
     explain: bool = False
     learner: Plugin = Reference(use="bottom")
     without: Names = ()
+    optional: Names = ()
     threshold: float = Field(default=0.5, gt=0, lt=1)
     head: Plugin = Reference(use="mlp")
     hooks: tuple[Plugin, ...] = ()

@@ -19,9 +19,6 @@ FINISH = "evaluate.vfl_finish"
 LOOKUP = "evaluate.vfl_lookup"
 POLL = "query.vfl_poll"
 
-# A party that polls answers every message within this time, if only with "pending".
-POLL_SECONDS = 45.0
-
 _ENVELOPE, _ARRAYS = "vfl", "vfl.arrays"
 _MAX_HEADER_CHARACTERS = 4096
 _LAYOUTS, _DATA, _MAX_COMPACT_BYTES = "layouts", "data", 2**16

@@ -1,7 +1,6 @@
 """Predict from a simulated job's folder, with its parties in this process."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,13 +11,15 @@ from flwr.serverapp import Grid
 from flwr_vfl.clients.model import Record
 from flwr_vfl.clients.node import PartyNode
 from flwr_vfl.clients.settings import Party, beyond_preset
+from flwr_vfl.data.ids import normalize_id
 from flwr_vfl.data.mismatches import explain_mismatch
 from flwr_vfl.data.table import Table
 from flwr_vfl.errors import InputError, explain_memory
 from flwr_vfl.log import logger
 from flwr_vfl.model_settings import OWN_FEATURES
+from flwr_vfl.prediction.failures import named_flags
 from flwr_vfl.prediction.model import ServerModel
-from flwr_vfl.prediction.predictor import GridPredictor, load_model
+from flwr_vfl.prediction.predictor import GridPredictor, Scores, load_model, parties_in
 from flwr_vfl.prediction.settings import PredictionSettings
 from flwr_vfl.settings import suggest
 from flwr_vfl.simulation.job import INHERITED, as_party_keys
@@ -26,6 +27,7 @@ from flwr_vfl.simulation.parties import about_party, local_grid, own_logs, party
 from flwr_vfl.simulation.runtimes.local import LocalGrid
 from flwr_vfl.simulation.runtimes.threaded import ThreadedGrid
 from flwr_vfl.store.layout import JobFolder
+from flwr_vfl.store.promotions import load_promotions, promoted
 
 
 @explain_memory()
@@ -34,8 +36,9 @@ def predict(
 ) -> pd.DataFrame:
     """Return one prediction per row, from the model that `train` wrote into `folder`.
 
-    The columns are ``id``, ``prediction``, ``probability``, ``missing``, ``suspects``, and with
-    ``certify=True``, ``certified``. Class labels are text, as the labels spelt them.
+    The columns are ``id``, ``prediction``, ``probability``, ``missing``, ``suspects``, ``failed``,
+    and with ``certify=True``, ``certified``. Class labels are text, as the labels spelt them. A
+    row that no side holds has no prediction.
 
     Parameters
     ----------
@@ -55,7 +58,7 @@ class Predictor:
     """A trained model that is loaded once and answers many times. Threads may share one.
 
     The arguments are those of `predict`. For parties on a Flower grid, use `on_grid`.
-    ``docs/live-scoring.md`` describes ``deadline`` and ``cache_seconds``.
+    ``docs/operations.md`` describes ``deadline`` and ``cache_seconds``.
     """
 
     def __init__(self, folder: str | Path, parties: Mapping[str, object], **settings: Any) -> None:
@@ -96,9 +99,12 @@ class SimulatedPredictor(GridPredictor):
         parties: Mapping[str, object],
         settings: Mapping[str, Any],
         one_call: bool = False,
+        known: Iterable[str] = (),
     ) -> None:
         folder = Path(folder).expanduser()
-        keys = {"matching": "plain", "continue_without": False, "model": model_name(folder)}
+        # Without a deadline a party here can fail only by a mistake, which its owner should see.
+        tolerant = bool(settings.get("deadline"))
+        keys = {"matching": "plain", "continue_without": tolerant, "model": model_name(folder)}
         keys |= settings
         for_all = as_party_keys(keys.pop("party", {}))
         options = PredictionSettings.parse(keys, "predict()")
@@ -111,8 +117,33 @@ class SimulatedPredictor(GridPredictor):
             for name, party in parties.items()
         ]
         grid = local_grid(nodes, ThreadedGrid if options.deadline else LocalGrid)
-        super().__init__(grid, JobFolder(folder).server, model, options, parties, one_call)
+        super().__init__(grid, JobFolder(folder).server, model, options, parties, one_call, known)
         self._is_first_call = True
+        self._spellings: dict[str, tuple[Table, dict[str, int]]] = {}
+
+    @classmethod
+    def in_use(
+        cls, folder: Path, parties: Mapping[str, object], settings: Mapping[str, Any]
+    ) -> Self:
+        """Return a predictor for the job that is promoted in `folder`, or else for its own.
+
+        `parties` may have those of any job that was promoted there.
+        """
+        store = JobFolder(folder.expanduser()).server
+        own = parties_in(store)
+        jobs = [(store / one.job).resolve() for one in load_promotions(store) if one.job]
+        known = own.union(*(parties_in(JobFolder(job).server) for job in jobs))
+        job = jobs[-1] if (promotion := promoted(store)) and promotion.job else folder
+        needed = parties_in(JobFolder(job.expanduser()).server)
+        for name in needed - own - parties.keys():
+            raise InputError(
+                f"The promoted model in {job} has the party '{name}'. Start the endpoint with its "
+                "file under --party."
+            )
+        given = {name: party for name, party in parties.items() if name not in known - needed}
+        predictor = cls(job, given, settings, known=known)
+        predictor.home = store
+        return predictor
 
     def read(self, rows: object) -> Table:
         """Return the rows to score: by default, every id that any party has."""
@@ -124,28 +155,51 @@ class SimulatedPredictor(GridPredictor):
         table, is_first, self._is_first_call = self.read(rows), self._is_first_call, False
         if is_first and OWN_FEATURES in self.model.manifest.parties and not table.has_features:
             logger.warning("The label holder's own features are missing. Give them with --rows.")
-        # It takes time for all of a party's rows, and not only for those that are scored.
-        for node in self._nodes if is_first and not self.options.deadline else ():
-            _warn_of_near_misses(table, node, self.model.settings.dataset)
-        with self._own_logs():
+        with own_logs({node.name: node.store for node in self._nodes}):
             return self.score(table, **choices).logged()
+
+    def score(self, table: Table, **choices: Any) -> Scores:
+        """Score rows. The notes also have the parties' own, and ids that nearly match theirs."""
+        offsets = [node.store.log_size for node in self._nodes]
+        scores = super().score(table, **choices)
+        names, frame = [node.name for node in self._nodes], scores.frame
+        lacking = named_flags(names, frame["missing"]) & ~named_flags(names, frame["failed"])
+        for node, offset, rows in zip(self._nodes, offsets, lacking.T, strict=True):
+            notes = [entry["text"] for entry in node.store.read_log("note", offset)]
+            if rows.any() and node.name in self.parties:
+                notes.append(self._near_misses(table.take(np.flatnonzero(rows)), node))
+            scores.notes += [f"{node.name}: {note}" for note in notes if note]
+        return scores
+
+    def _near_misses(self, lacking: Table, node: PartyNode) -> str | None:
+        """Return why these ids nearly match a party's, if they do."""
+        try:
+            held = node.dataset(self.model.settings.dataset).table
+        except InputError:
+            return None
+        if not self._one_call:
+            # A live call must not take time for all of a party's rows.
+            if self._spellings.get(node.name, [None])[0] is not held:
+                rows = {normalize_id(id_): row for row, id_ in enumerate(held.ids)}
+                self._spellings[node.name] = held, rows
+            rows = self._spellings[node.name][1]
+            alike = {rows[form] for form in map(normalize_id, lacking.ids) if form in rows}
+            if not alike:
+                return None
+            held = held.take(np.array(sorted(alike)))
+        return explain_mismatch(lacking, held, "the rows to score")
 
     def prefetch(self, rows: object) -> None:
         """Cache the parties' answers for these ids."""
-        with self._own_logs():
+        with own_logs({node.name: node.store for node in self._nodes}) as notes:
             super().prefetch(rows)
+        for note in notes:
+            logger.warning("%s", note)
 
     def prepare(self) -> dict[str, str]:
         """Have every party read its file and load its model."""
         with own_logs({node.name: node.store for node in self._nodes}):
             return super().prepare()
-
-    @contextmanager
-    def _own_logs(self) -> Iterator[None]:
-        with own_logs({node.name: node.store for node in self._nodes}) as notes:
-            yield
-        for note in notes:
-            logger.warning("%s", note)
 
 
 def model_name(folder: Path) -> str:
@@ -193,13 +247,6 @@ def _table_of(node: PartyNode, dataset: str) -> Table:
         return node.dataset(dataset).table
     except InputError as error:
         raise InputError(about_party(node.name, str(error), error.key)) from None
-
-
-def _warn_of_near_misses(rows: Table, node: PartyNode, dataset: str) -> None:
-    held = _table_of(node, dataset)
-    lacking = rows.take(np.flatnonzero(~pd.Index(rows.ids).isin(held.ids)))
-    if why := explain_mismatch(lacking, held, "the rows to score"):
-        logger.warning("%s: %s", node.name, why)
 
 
 def _every_id(nodes: list[PartyNode], dataset: str) -> Table:

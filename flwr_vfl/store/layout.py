@@ -92,7 +92,7 @@ class SideStore(Reports):
     tables = _Entry("tables")
     tables_lock = _Entry(".tables.lock")
     erasure_mark = _Entry(".erased")
-    # Held during a training request, so that nothing is removed from under it.
+    # Held while a party runs a model, so that nothing is removed from under it.
     models_lock = _Entry(".models.lock")
     counts_lock = _Entry(".counts.lock")
 
@@ -106,6 +106,8 @@ class HolderStore(SideStore):
 
     predictions = _Entry("predictions")
     predictions_lock = _Entry(".predictions.lock")
+    promotions = _Entry("promotions.json")
+    promotions_lock = _Entry(".promotions.lock")
 
     def model(self, name: str) -> HolderModelFiles:
         """Return the files of the model with this name."""

@@ -25,7 +25,13 @@ def tags_of(ids: Iterable[str], secret: bytes) -> Tensor:
 
 
 def save_tags(path: Path, ids: Iterable[str], secret: bytes, rows: Tensor | None = None) -> None:
-    """Write the tags of a model's `ids`, whose positions are `rows` or else 0, 1, 2 and so on."""
-    tags = tags_of(ids, secret)
-    rows = torch.arange(len(tags)) if rows is None else rows
-    storage.save(path, "row tags", {}, {"tags": tags, "rows": rows.int()})
+    """Write the tags of a model's `ids`, whose positions are `rows` or else 0, 1, 2 and so on.
+
+    Ids with capitals are also tagged in lower case, by which one in the wrong case is recognised.
+    """
+    ids = list(ids)
+    rows = torch.arange(len(ids)) if rows is None else rows
+    tensors = {"tags": tags_of(ids, secret), "rows": rows.int()}
+    if (folded := [text.casefold() for text in ids]) != ids:
+        tensors["folded"] = tags_of(folded, secret)
+    storage.save(path, "row tags", {}, tensors)

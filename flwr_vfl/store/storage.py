@@ -21,6 +21,16 @@ from flwr_vfl.store.migration import OldFile, migrate
 FORMAT_VERSION = 3
 # Predictions depend on these. Reports may be edited.
 _VERIFIED_DOCUMENTS = ("manifest",)
+# These belong to a whole store, so a new training would meet the same damage.
+_ADVICE = {
+    "ledger": (
+        "Restore it from a backup. Or delete it: its count then starts at zero, so lower the "
+        "party's limit by what 'flwr-vfl log' shows to have been released."
+    ),
+    "queries": "Delete it. Its count of the ids that were asked about then starts at zero.",
+    "secret": "Restore it from a backup. Without it, train again into a new, empty store.",
+    "promotions": "Delete it, and name the model to use with 'flwr-vfl models STORE --promote'.",
+}
 
 
 def write_bytes(path: Path, content: bytes, *, private: bool = True) -> None:
@@ -216,4 +226,5 @@ def _verify(document: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
 
 def _unreadable(path: Path, kind: str) -> InputError:
     cause = "is damaged or is not" if path.exists() else "is missing: it should be"
-    return InputError(f"{path} {cause} a flwr_vfl {kind} file. Restore it or train again.")
+    advice = _ADVICE.get(kind, "Restore it or train again.")
+    return InputError(f"{path} {cause} a flwr_vfl {kind} file. {advice}")

@@ -17,6 +17,7 @@ from flwr.app import Message
 from flwr_vfl.errors import PartyError
 from flwr_vfl.protocol.messages import Request
 from flwr_vfl.transport.federation import Federation
+from flwr_vfl.transport.liveness import Liveness
 from flwr_vfl.transport.rows import Ids, PartyRows
 from flwr_vfl.transport.tasks import Outcome, Task
 
@@ -54,13 +55,20 @@ class Dispatcher:
     Parameters
     ----------
     converse : callable
-        Given a party and some sorted ids, begins a conversation.
+        Given a party, some sorted ids and the size of the smallest call among them, begins a
+        conversation.
+
+    Attributes
+    ----------
+    liveness : dict
+        By party, what its exchanges have shown.
     """
 
     def __init__(
-        self, federation: Federation, converse: Callable[[str, Ids], Conversation]
+        self, federation: Federation, converse: Callable[[str, Ids, int], Conversation]
     ) -> None:
         self._federation, self._converse = federation, converse
+        self.liveness = {party: Liveness() for party in federation.present}
         self._queued: dict[str, list[_Question]] = {}
         self._batches: list[_Batch] = []
         self._slow: set[str] = set()
@@ -82,12 +90,7 @@ class Dispatcher:
         questions = {party: _Question(ids) for party, ids in wanted.items()}
         parties = {question.answer: party for party, question in questions.items()}
         end = None if deadline is None else time.monotonic() + deadline
-        with self._queueing:
-            for party, question in questions.items():
-                self._queued[party] = [*_open(self._queued.get(party, [])), question]
-            if questions and end is not None and not self._has_thread:
-                self._has_thread = True
-                threading.Thread(target=self._work, daemon=True).start()
+        self._queue(questions, in_background=end is not None)
         try:
             while parties and (done := self._wait(set(parties), end)):
                 for answer in [answer for answer in parties if answer in done]:
@@ -97,6 +100,26 @@ class Dispatcher:
         finally:
             for answer in parties:
                 answer.cancel()
+
+    def probe(self, party: str) -> Future[PartyRows] | None:
+        """Ask a party about no id, in the background, unless it is being asked anyway."""
+        if self.is_asking(party):
+            return None
+        self._queue({party: (question := _Question(np.array([], dtype=object)))}, True)
+        return question.answer
+
+    def is_asking(self, party: str) -> bool:
+        """Tell whether an exchange with the party is under way or about to begin."""
+        return party in self._queued or any(batch.party == party for batch in [*self._batches])
+
+    def _queue(self, questions: Mapping[str, _Question], in_background: bool) -> None:
+        with self._queueing:
+            for party, question in questions.items():
+                self._queued[party] = [*_open(self._queued.get(party, [])), question]
+                self.liveness[party].note_question()
+            if questions and in_background and not self._has_thread:
+                self._has_thread = True
+                threading.Thread(target=self._work, daemon=True).start()
 
     def _wait(self, answers: set[Future[PartyRows]], end: float | None) -> set[Future[PartyRows]]:
         if end is not None:
@@ -154,15 +177,16 @@ class Dispatcher:
             batch.questions = _open([*batch.questions, *self._queued.pop(batch.party, [])])
         if self._federation.polls(batch.party) is None:
             batch.task = self._federation.search(batch.party)
-        elif not batch.questions:
-            self._batches.remove(batch)
         else:
+            # If the callers have left, the party is still asked, to learn whether it answers.
+            batch.questions = batch.questions or [_Question(np.array([], dtype=object))]
             ids, *more = (question.ids for question in batch.questions)
             if more:
                 ends = np.cumsum([len(question.ids) for question in batch.questions])[:-1]
                 ids, positions = np.unique(np.concatenate([ids, *more]), return_inverse=True)
                 batch.positions = np.split(positions, ends)
-            batch.conversation = self._converse(batch.party, ids)
+            sizes = [len(question.ids) for question in batch.questions if len(question.ids)]
+            batch.conversation = self._converse(batch.party, ids, min(sizes, default=0))
             self._continue(batch, None)
 
     def _continue(self, batch: _Batch, outcome: Outcome) -> None:
@@ -183,6 +207,9 @@ class Dispatcher:
 
     def _finish(self, batch: _Batch, outcome: object) -> None:
         self._batches.remove(batch)
+        error = outcome if isinstance(outcome, BaseException) else None
+        with self._queueing:
+            self.liveness[batch.party].note_outcome(error, self.is_asking(batch.party))
         self._slow.discard(batch.party)
         if time.monotonic() - batch.began > _QUICK_SECONDS:
             self._slow.add(batch.party)

@@ -11,14 +11,7 @@ from flwr.serverapp import Grid
 from flwr_vfl.errors import PartyError
 from flwr_vfl.log import logger
 from flwr_vfl.protocol.encoding import Encoding
-from flwr_vfl.protocol.envelope import (
-    LOOKUP,
-    POLL,
-    POLL_SECONDS,
-    compact,
-    seal,
-    verify,
-)
+from flwr_vfl.protocol.envelope import LOOKUP, POLL, compact, seal, verify
 from flwr_vfl.protocol.messages import Request
 from flwr_vfl.protocol.refusals import Refusal
 from flwr_vfl.protocol.wire import address, pack, size_of
@@ -46,7 +39,7 @@ _FAILURES = {
 }
 # A node that is silent for this long, and for a message's way at this many bytes a second, is
 # not merely slow if it polls.
-_SILENCE_SECONDS, _SLOWEST_LINK = POLL_SECONDS + 75, 200_000
+_SILENCE_SECONDS, _SLOWEST_LINK = 120, 200_000
 _REFUSALS = {int(refusal): refusal for refusal in Refusal}
 
 

@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from flwr_vfl.protocol.sealing import Bytes, Query
     from flwr_vfl.transport.tables import TableCopy
 
-# A batch skips the ids whose keys it has from an earlier one. A smaller call never does, so that
-# the party cannot tell a returning applicant from a new one.
+# A batch skips the ids whose keys it has from an earlier one. A smaller call never does, however
+# many share an exchange, so that the party cannot tell a returning applicant from a new one.
 BATCH_IDS = 1000
 
 _ATTEMPTS = 3
@@ -106,11 +106,13 @@ class Lookups:
         """Return the party's rows for `count` ids that it does not hold."""
         return PartyRows.none(count, self._plan.widths[party], self._plan.precision)
 
-    def converse(self, party: str, ids: Ids) -> Conversation:
-        """Get the party's rows for `ids`."""
+    def converse(self, party: str, ids: Ids, smallest_call: int) -> Conversation:
+        """Get the party's rows for `ids`, which come from calls of at least `smallest_call`."""
         asked = self._asked(party, ids)
-        look_up = self._look_up_plain if self._plan.matching == "plain" else self._look_up_hidden
-        rows = yield from look_up(party, asked)
+        if self._plan.matching == "plain":
+            rows = yield from self._look_up_plain(party, asked)
+        else:
+            rows = yield from self._look_up_hidden(party, asked, smallest_call > BATCH_IDS)
         self.caches[party].add(ids, rows)
         return rows
 
@@ -140,14 +142,13 @@ class Lookups:
                 raise ValueError("the reply does not cover the query")
             return self._unpacked(party, reply, reply.held.numpy(), reply.rows.numpy())
 
-    def _look_up_hidden(self, party: str, asked: _Asked) -> Conversation:
+    def _look_up_hidden(self, party: str, asked: _Asked, is_batch: bool) -> Conversation:
         from flwr_vfl.protocol.sealing import SECRET_BYTES
         from flwr_vfl.transport.tables import TableCopy
 
         plan, count = self._plan, len(asked.ids)
         if (copy := self._copies.get(party)) is None:
             copy = self._copies[party] = TableCopy(plan.store, plan.model, plan.dataset, party)
-        is_batch = count > BATCH_IDS
         known, keys = np.zeros(count, bool), np.zeros((count, SECRET_BYTES), np.uint8)
         if is_batch:
             known, recalled = copy.recall(asked.inputs)

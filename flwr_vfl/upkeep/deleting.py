@@ -7,12 +7,11 @@ from datetime import UTC, datetime, timedelta
 from flwr_vfl.errors import InputError
 from flwr_vfl.settings import suggest
 from flwr_vfl.store import table_files
-from flwr_vfl.store.layout import JobFolder, PartyStore, SideStore
+from flwr_vfl.store.layout import HolderStore, JobFolder, PartyStore, SideStore
+from flwr_vfl.store.promotions import ID_DIGITS, load_promotions
 from flwr_vfl.upkeep.changes import Changes
 from flwr_vfl.upkeep.leftovers import clear_drafts, clear_matches, clear_side_drafts, clear_tables
 from flwr_vfl.upkeep.stores import StoredModel, Stores
-
-ID_DIGITS = 8
 
 # A deployed party cannot tell a training that was given up from one that is between two messages.
 _ABANDONED = timedelta(days=1)
@@ -21,9 +20,9 @@ _ABANDONED = timedelta(days=1)
 def delete_model(stores: Stores, name: str) -> Changes:
     """Delete the model with this name, or with an id that starts so, from all of `stores`."""
     changes = Changes(stores.root)
-    _find(stores, name)  # Before the locks too, so that a mistake leaves no file behind.
+    find_model(stores, name)  # Before the locks too, so that a mistake leaves no file behind.
     with stores.locked(), ExitStack() as locks:
-        halves = _find(stores, name)
+        halves = find_model(stores, name)
         for model in halves:
             if not model.at_party:
                 locks.enter_context(model.locked())
@@ -33,6 +32,9 @@ def delete_model(stores: Stores, name: str) -> Changes:
                 for file in (job.report, job.audit, job.metrics, job.job):
                     changes.delete(file, stores.root, "it described the model")
             remove(halves, changes, f"the model {halves[0].title}")
+            if [one.id for one in load_promotions(halves[0].store)[-1:]] == [halves[0].id]:
+                why = "it was in use, so nothing is served until --promote or --roll-back."
+                changes.keep(HolderStore(halves[0].store).promotions, why)
     if stores.simulation != stores.root:
         changes.kept.append("The other sides keep their halves of it, until they delete them too.")
     return changes
@@ -96,7 +98,8 @@ def remove(halves: Sequence[StoredModel], changes: Changes, what: str) -> None:
             changes.delete(place, model.store, what)
 
 
-def _find(stores: Stores, name: str) -> list[StoredModel]:
+def find_model(stores: Stores, name: str) -> list[StoredModel]:
+    """Return the halves of the model with this name or id, the label holder's first."""
     models = stores.models()
     # A whole id comes first, as a party's names are the label holder's choice.
     found = [model for model in models if name and model.id == name] or [

@@ -28,6 +28,7 @@ from flwr_vfl.upkeep.leftovers import (
     clear_side_drafts,
     clear_tables,
 )
+from flwr_vfl.upkeep.near_misses import check_spellings
 from flwr_vfl.upkeep.stores import StoredModel, Stores
 from flwr_vfl.upkeep.texts import blank_quotations, drop_lines, has_predictions
 
@@ -44,6 +45,7 @@ def forget(
     file: Path,
     id_columns: str | tuple[str, ...] | None = None,
     labels: Path | None = None,
+    exact: bool = False,
 ) -> tuple[Changes, Ids]:
     """Remove the ids in `file` from `stores`. After a kill, running it again completes it.
 
@@ -53,11 +55,14 @@ def forget(
         Those of `file`, if it is a table and they are not a model's.
     labels : Path, optional
         The file that a model of stored format 1 was trained on, to tell which of its rows to keep.
+    exact : bool
+        Whether an id that is stored in another case or with other leading zeros is someone else's.
 
     Raises
     ------
     InputError
-        Before anything is removed, if a file cannot be used or a label holder is training.
+        Before anything is removed, if a file cannot be used, an id is misspelt, or a label holder
+        is training.
     """
     stored = [model.settings.get("id", "id") for model in stores.models()]
     columns = [tuple(name) if isinstance(name, list) else name for name in (*stored, "id")]
@@ -70,6 +75,8 @@ def forget(
         # Read again, since a training may have ended before its lock was free.
         models = [model for model in stores.models() if model.at_party or model.folder in held]
         _tag_old_models(stores, models, labels)
+        if not exact:
+            check_spellings(stores, ids.given, file)
         for model in models:
             with changes.attempt():
                 if model.folder.exists():

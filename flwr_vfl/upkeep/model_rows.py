@@ -30,7 +30,7 @@ def positions_of(model: StoredModel, ids: Ids) -> Tensor | None:
         return None
     stored = storage.load(model.files.tags, "row tags")[1]
     forms = ids.forms(normalize := normalizes(model))
-    wanted = tags_of(forms, _secret(model))
+    wanted = tags_of(forms, secret_of(model))
     for at in torch.isin(wanted, stored["tags"]).nonzero()[:, 0].tolist():
         ids.meet(forms[at], normalize)
     return stored["rows"][torch.isin(stored["tags"], wanted)].long()
@@ -56,7 +56,7 @@ def add_tags(model: StoredModel, label_files: Iterable[Path]) -> bool:
                 continue
             read, stored = torch.tensor(labels.values)[sample["rows"]], sample["targets"]
             if read.shape == stored.shape and _standard(read).allclose(_standard(stored), 0, 1e-3):
-                save_tags(model.files.tags, labels.ids, _secret(model))
+                save_tags(model.files.tags, labels.ids, secret_of(model))
                 return True
     return False
 
@@ -98,7 +98,8 @@ def _forget_party_rows(model: StoredModel, positions: Tensor | None, changes: Ch
         changes.note(path, "its whole list of rows that took part" if positions is None else some)
 
 
-def _secret(model: StoredModel) -> bytes:
+def secret_of(model: StoredModel) -> bytes:
+    """Return the secret of the store that has `model`."""
     return bytes.fromhex(storage.load(SideStore(model.store).secret, "secret")[0]["secret"])
 
 

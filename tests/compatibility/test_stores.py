@@ -31,6 +31,7 @@ def test_a_model_predicts_as_it_did(stores, version, case):
     stores = stores[version]
     expected = pd.DataFrame(recorded(stores, case)["predictions"])
     frame = predict_case(case, stores / "data", stores / case)
+    assert frame.pop("failed").eq("").all()
     pd.testing.assert_frame_equal(frame, expected, check_dtype=False, rtol=1e-4, atol=1e-4)
 
 

@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from flwr_vfl import predict, train
 from flwr_vfl.monitoring.references import load_references
 from flwr_vfl.prediction.endpoint.api import Endpoint
+from flwr_vfl.prediction.endpoint.following import Follower
 from flwr_vfl.prediction.endpoint.settings import EndpointSettings
 from flwr_vfl.simulation.parties import party_store
 from flwr_vfl.simulation.prediction import SimulatedPredictor
@@ -75,7 +76,9 @@ def test_a_model_without_references_uses_its_sample_and_a_damaged_one_stops_noth
 
 
 def test_the_endpoint_adds_small_requests_up_and_warns_once(out, warned):
-    endpoint = Endpoint(SimulatedPredictor(out, MOVED, {}), EndpointSettings(), "token")
+    endpoint = Endpoint(
+        Follower(lambda: SimulatedPredictor(out, MOVED, {})), EndpointSettings(), "token"
+    )
     client = TestClient(endpoint.app, headers={"Authorization": "Bearer token"})
 
     def alarms():

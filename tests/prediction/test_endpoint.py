@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import shutil
 import socket
 import threading
 import time
@@ -51,12 +52,12 @@ def start(job, monkeypatch):
     monkeypatch.setattr(uvicorn.Server, "run", lambda *given: (running.append(given), run(*given)))
     GATE.set()
 
-    def command(flags):
+    def command(folder, flags):
         with pytest.raises(SystemExit):
-            main(["endpoint", str(job.out), *job.flags, "--port=0", *flags])
+            main(["endpoint", str(folder), *job.flags, "--port=0", *flags])
 
-    def start(*flags):
-        ended = threads.submit(command, flags)
+    def start(*flags, folder=job.out):
+        ended = threads.submit(command, folder, flags)
         while not running:
             assert not ended.done()
             time.sleep(0.01)
@@ -77,6 +78,14 @@ def score(client, rows=ROWS[:1]):
     reply = client.post("/v1/predict", json={"rows": rows})
     assert reply.status_code == 200, reply.text
     return reply.json()["predictions"]
+
+
+def until(condition):
+    for _ in range(3000):
+        if condition():
+            return
+        time.sleep(0.02)
+    raise AssertionError("It never happened.")
 
 
 def metric(client, name, **labels):
@@ -165,32 +174,83 @@ def test_bad_requests_are_named_and_no_row_reaches_the_log(start, capfd, caplog,
     assert MARKER not in logged
 
 
-def test_a_slow_party_is_left_out_and_a_full_queue_refused_until_it_is_back(start, capfd):
+def test_a_slow_party_and_a_full_queue_are_refused_until_it_is_back(start, capfd):
     gated = f'--set=parties.b.hooks=["{__name__}:Gated"]'
-    client = start(gated, "--deadline=1", "--set=max_requests=1")
+    client, body = start(gated, "--deadline=1", "--set=max_requests=1"), {"rows": ROWS[:1]}
+    assert client.get("/ready").json()["failed"] == []
     GATE.clear()
     with ThreadPoolExecutor(1) as threads:
-        late = threads.submit(score, client)
+        late = threads.submit(client.post, "/v1/predict", json=body)
         while not metric(client, "requests_in_progress"):
             assert not late.done()
-        refused = client.post("/v1/predict", json={"rows": ROWS[:1]})
+        refused = client.post("/v1/predict", json=body)
     assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")
-    assert "b" in late.result()[0]["missing"]
+    assert (late.result().status_code, "b" in late.result().json()["failed"]) == (503, True)
+    assert "party 'b': it did not answer within the deadline" in late.result().json()["detail"]
     assert metric(client, "party_up", party="b") == 0
+    assert metric(client, "failed_rows_total", party="b") == 1
+    unknown = client.get("/ready", headers={"Authorization": ""})
+    assert (unknown.status_code, unknown.json()) == (503, {"status": "not ready"})
+    assert client.get("/health").status_code == 200
     GATE.set()
-    assert any(score(client)[0]["missing"] == "" for _ in range(30))
+    until(lambda: client.get("/ready").status_code == 200)
+    assert score(client)[0]["missing"] == ""
     assert "The party 'b' answers again" in capfd.readouterr().err
 
 
-def test_a_partys_file_can_go_and_come_back_changed(start, job):
-    client, original = start(), job.files["b"].read_bytes()
+def test_an_optional_partys_file_can_go_and_come_back_changed(start, job):
+    client, original = start("--set=optional=b"), job.files["b"].read_bytes()
+
+    def named():
+        return [(row["missing"], row["failed"]) for row in score(client, ROWS[:2])]
+
     try:
         job.files["b"].unlink()
-        assert [row["missing"] for row in score(client, ROWS[:2])] == ["b", "b"]
+        assert named() == [("b", "b")] * 2
+        assert client.get("/ready").json()["failed"] == ["b"]
         KEYS["parties"]["b"][1:].to_csv(job.files["b"], index=False)
-        assert [row["missing"] for row in score(client, ROWS[:2])] == ["b", ""]
+        assert named() == [("b", ""), ("", "")]
     finally:
         job.files["b"].write_bytes(original)
+    kinds = ("missing", "failed", "lacking")
+    assert [metric(client, f"{kind}_rows_total", party="b") for kind in kinds] == [3, 2, 1]
+
+
+def test_lost_zeros_and_own_values_far_outside_training_are_noted(start):
+    rows = [ROWS[7] | {"id": 7}, ROWS[8] | {"debt": 1e4}]
+    notes = " ".join(start().post("/v1/predict", json={"rows": rows}).json()["notes"])
+    assert "b: 1 id would match but for leading zeros" in notes
+    assert re.search("debt.* far outside the values of training", notes)
+
+
+def test_it_follows_a_promotion_and_a_rollback_and_stops_at_a_deletion(start, job, tmp_path, quick):
+    first, second = shutil.copytree(job.out, tmp_path / "first"), tmp_path / "second"
+    only_a = {"parties": {"a": job.files["a"]}}
+    train(**KEYS | only_a, out=second, seed=1, rounds=1, defense="none", model="new")
+    expected = {
+        "default": predict(first, job.files, rows=ROWS[:1])["probability"][0],
+        "new": predict(second, **only_a, rows=ROWS[:1])["probability"][0],
+    }
+    client = start(folder=first)
+
+    def model():
+        reply = client.post("/v1/predict", json={"rows": ROWS[:1]}).json()
+        assert reply["predictions"][0]["probability"] == pytest.approx(expected[reply["model"]])
+        return reply["model"]
+
+    def models(*flags):
+        with pytest.raises(SystemExit, match="0"):
+            main(["models", str(first), *flags])
+
+    assert model() == "default"
+    models("--promote", str(second))
+    until(lambda: model() == "new")
+    models("--roll-back")
+    until(lambda: model() == "default")
+    models("--delete", "default")
+    refused = client.post("/v1/predict", json={"rows": ROWS[:1]})
+    assert (refused.status_code, "deleted" in refused.json()["detail"]) == (503, True)
+    assert client.get("/ready").status_code == 503
 
 
 @pytest.mark.parametrize(

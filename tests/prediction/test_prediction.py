@@ -49,12 +49,13 @@ def test_a_flat_list_has_ids_and_a_nested_one_stays_a_bare_array(model, form):
     assert predictor.predict([[12], [7]])["id"].tolist() == ["0", "1"]
 
 
-def test_absent_parties_and_rows_are_named_and_still_answered(model):
+def test_absent_parties_and_rows_are_named_and_a_row_that_nobody_holds_is_empty(model):
     rows = pd.DataFrame({"id": [*KEYS["labels"]["id"], "stranger"]})
     scored = predict(model, {"a": PARTIES["a"][:150], "c": PARTIES["c"]}, rows=rows)
     assert scored["missing"].tolist() == ["b"] * 150 + ["a|b"] * 50 + ["a|b|c"]
     assert (scored["prediction"][:200].astype(int) == KEYS["labels"]["y"]).mean() > 0.85
-    assert scored["probability"].iloc[-1] == pytest.approx(KEYS["labels"]["y"].mean(), abs=0.02)
+    assert scored[["prediction", "probability"]].isna().sum(axis=1).tolist() == [0] * 200 + [2]
+    assert scored["failed"].eq("").all()
 
 
 def test_ids_that_nearly_match_are_pointed_out_and_can_be_normalised(model, caplog):

@@ -7,6 +7,7 @@ from fastapi.testclient import TestClient
 from flwr_vfl import Predictor, predict
 from flwr_vfl.cli import main
 from flwr_vfl.prediction.endpoint.api import Endpoint
+from flwr_vfl.prediction.endpoint.following import Follower
 
 BOTH = {"certify": True, "explain": True}
 CODES = {"x0": "first", "x1": "second"}
@@ -44,7 +45,7 @@ def test_the_endpoint_takes_them_from_its_flags_or_from_a_request(case, monkeypa
     monkeypatch.setenv("FLWR_VFL_TOKEN", "token")
     monkeypatch.setattr(
         "flwr_vfl.prediction.endpoint.server.run_endpoint",
-        lambda load, *rest: apps.append(Endpoint(load(), *rest).app),
+        lambda load, *rest: apps.append(Endpoint(Follower(load), *rest).app),
     )
     flags = [f"--party={file}" for file in (parties["a"], parties["b"]["data"], parties["c"])]
     flags += [f"--set=parties.b.reason_codes.{column}={code}" for column, code in CODES.items()]

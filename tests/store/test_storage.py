@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from flwr_vfl import VflError
+from flwr_vfl.clients.store import Store
 from flwr_vfl.store import storage
 
 KILLED_WHILE_SAVING = """
@@ -133,3 +134,21 @@ def test_a_killed_process_leaves_no_lock_held(tmp_path):
     assert process.returncode == -signal.SIGKILL
     with storage.locked(tmp_path / "lock", "held"), pytest.raises(VflError, match="held"):
         storage.locked(tmp_path / "lock", "held").__enter__()
+
+
+@pytest.mark.parametrize(
+    ("file", "count"),
+    [
+        ("released", lambda store: store.count_version("v", 3)),
+        ("released_bits", lambda store: store.count_bits("v", 3)),
+        ("asked_today", lambda store: store.count_today("q", 1, 3)),
+    ],
+)
+def test_the_advice_for_a_damaged_count_works(tmp_path, file, count):
+    count(store := Store(tmp_path))
+    (path := getattr(store.files, file)).write_text("torn")
+    with pytest.raises(VflError, match=r"[Dd]elete it") as caught:
+        count(store)
+    assert "train again" not in str(caught.value)
+    path.unlink()
+    count(store)

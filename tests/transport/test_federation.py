@@ -103,8 +103,12 @@ def test_the_last_party_is_never_given_up(network):
 def test_a_party_lost_in_a_prediction_is_named_in_every_row(network):
     train(network)
     before(network, envelope.LOOKUP, network.kill)
-    frame = predict(network)
-    assert (set(frame["missing"]), set(frame["suspects"])) == ({"b"}, {""})
+    frame = predict(network, optional=["b"])
+    assert frame[["missing", "failed", "suspects"]].drop_duplicates().to_numpy().tolist() == [
+        ["b", "b", ""]
+    ]
+    with pytest.raises(PartyError, match=r"party 'b'.*too few to tell.*'optional'"):
+        predict(network)
     with pytest.raises(PartyError, match="party 'b'"):
         predict(network, continue_without=False)
 
@@ -245,7 +249,7 @@ def test_a_serve_that_is_only_slow_is_waited_for_and_asked_once(network, caplog)
 @pytest.mark.slow
 def test_a_predictor_takes_back_a_party_that_it_went_without(network, same_id):
     train(network)
-    predictor = Predictor.on_grid(network, store=network.job.out / "server")
+    predictor = Predictor.on_grid(network, store=network.job.out / "server", optional="b")
     whole = predictor.predict(["00001"])
     network.kill(node := network.node_of("b"))
     assert predictor.predict(["00001"])["missing"].tolist() == ["b"]

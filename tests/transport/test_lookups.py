@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 from flwr.clientapp import ClientApp
@@ -17,12 +18,14 @@ from flwr_vfl.clients.polling import PollingApp
 from flwr_vfl.clients.settings import Party
 from flwr_vfl.clients.store import Store
 from flwr_vfl.protocol import envelope
-from flwr_vfl.protocol.messages import Lookup, LookupReply
+from flwr_vfl.protocol.messages import Hello, Lookup, LookupReply
+from flwr_vfl.protocol.refusals import Refusal
 from flwr_vfl.protocol.sealing import Query, SealedTable, input_of
-from flwr_vfl.protocol.wire import pack, unpack
+from flwr_vfl.protocol.wire import address, pack, unpack
 from flwr_vfl.simulation.runtimes.local import LocalGrid
 from flwr_vfl.simulation.runtimes.threaded import ThreadedGrid
 from flwr_vfl.store import storage
+from flwr_vfl.transport.dispatch import _Question
 from tests.federations import tables, write
 
 KEYS = tables(120, ("a", "b"))
@@ -155,7 +158,7 @@ def test_a_changed_file_is_used_at_once_and_the_old_table_stays_shut(sides):
     original = sides.files["b"].read_bytes()
     sides.files["b"].write_bytes(original)
     assert opens_old_table()
-    KEYS["parties"]["b"][1:].assign(x0=9).to_csv(sides.files["b"], index=False)
+    KEYS["parties"]["b"][1:].assign(x0=lambda f: -f["x0"]).to_csv(sides.files["b"], index=False)
     same(predictor.predict(ROWS), sides.expected())
     assert predictor.predict(ROWS[:1])["missing"].tolist() == ["b"]
     sides.files["b"].write_bytes(original)
@@ -208,7 +211,9 @@ def test_the_daily_cap_spans_runs_and_ways_of_asking_and_starts_anew_each_day(si
         sides.predictor().predict(IDS[:2])
     assert "6 ids today" in sides.store_of("b").read_log("refusal")[-1]["detail"]
     sides.predictor().predict(IDS[:1])
-    assert sides.predictor(deadline=60).predict(ROWS[:1])["missing"].tolist() == ["b"]
+    with pytest.raises(VflError, match=r"without the party 'b': it refused.*max_ids_per_day"):
+        sides.predictor(deadline=60).predict(ROWS[:1])
+    assert sides.predictor(optional="b").predict(ROWS[:1])["failed"].tolist() == ["b"]
     fields, _ = storage.load(path := sides.out / "parties/b/asked-today.safetensors", "queries")
     storage.save(path, "queries", fields | {"day": "2000-01-01"})
     assert sides.predictor().predict(ROWS[:5])["missing"].eq("").all()
@@ -230,7 +235,7 @@ def test_a_second_batch_blinds_only_new_ids_counts_all_and_follows_the_file(side
     same(sides.predictor().predict(ROWS), sides.expected())
     request = unpack(Lookup, sides.sent_to("b")[-1].content)
     assert (len(request.blinded), request.repeated) == (30, 90)
-    KEYS["parties"]["b"].assign(x0=9).to_csv(sides.files["b"], index=False)
+    KEYS["parties"]["b"].assign(x0=lambda f: -f["x0"]).to_csv(sides.files["b"], index=False)
     offset = sides.store_of("b").log_size
     found = sides.predictor().predict(ROWS)
     assert [entry["ids_asked"] for entry in sides.store_of("b").read_log("match", offset)] == [120]
@@ -305,10 +310,42 @@ def test_calls_that_wait_share_the_next_exchange(threaded, deadline, sizes, monk
     assert [len(unpack(Lookup, m.content).blinded) for m in threaded.sent_to("b")] == sizes
 
 
+def test_small_calls_that_share_an_exchange_never_show_which_ids_return(sides, monkeypatch):
+    monkeypatch.setattr("flwr_vfl.transport.lookups.BATCH_IDS", 50)
+    predictor = sides.predictor()
+    predictor.predict(ROWS)
+    dispatcher = predictor._predictor._dispatcher
+    for part in (IDS[:40], IDS[40:80]):
+        dispatcher._queue({"b": _Question(np.array(part, dtype=object))}, in_background=False)
+    sides.requests.clear()
+    predictor.predict(ROWS[80:])
+    (request,) = (unpack(Lookup, message.content) for message in sides.sent_to("b"))
+    assert (len(request.blinded), request.repeated) == (120, 0)
+
+
+def test_a_party_answers_lookups_while_it_is_at_work_on_a_training_request(threaded):
+    predictor, gate, app = threaded.predictor(deadline=60), threading.Event(), threaded.handlers
+    expected = predictor.predict(ROWS[:2])
+
+    def slow(message, context):
+        if message.metadata.message_type != envelope.STEP:
+            return app(message, context)
+        with storage.locked(threaded.store_of("b").files.models_lock):
+            return gate.wait()
+
+    threaded.handlers = PollingApp(slow, seconds=0.05)
+    try:
+        pending = threaded.handlers(address(pack(Hello()), envelope.STEP, 101), None)
+        assert pending.error.code == Refusal.PENDING
+        same(predictor.predict(ROWS[:2]), expected)
+    finally:
+        gate.set()
+
+
 @pytest.mark.parametrize("kind", [envelope.HELLO, envelope.LOOKUP])
 def test_at_the_deadline_a_slow_party_is_named_and_later_taken_back(threaded, kind, monkeypatch):
     monkeypatch.setattr("flwr_vfl.transport.federation._GRACE_SECONDS", 0.01)
-    predictor, gate = threaded.predictor(deadline=0.3), threading.Event()
+    predictor, gate = threaded.predictor(deadline=0.3, optional="a,b"), threading.Event()
 
     def before(name, message):
         if (name, message.metadata.message_type) == ("b", kind):
@@ -316,9 +353,14 @@ def test_at_the_deadline_a_slow_party_is_named_and_later_taken_back(threaded, ki
 
     threaded.before = before
     answers = (predictor.predict(ROWS[:2]) for _ in range(100))
-    found = next(frame for frame in answers if frame["missing"][0] != "a|b")
+    found = next(frame for frame in answers if frame["missing"][0] == "b")
+    # If it waited for a party that is known to be down, it would hold this thread and the gate.
+    predictor._predictor._dispatcher.liveness["b"].waiting_since -= 1e6
+    same(predictor.predict(ROWS[:2], deadline=1e6), found)
     gate.set()
-    same(found, threaded.expected(ROWS[:2], without=["b"]))
+    same(found, threaded.expected(ROWS[:2], without=["b"]).assign(failed="b"))
+    while predictor._predictor.failing():
+        time.sleep(0.01)
     same(predictor.predict(ROWS[:2], deadline=60), threaded.expected(ROWS[:2]))
 
 

@@ -17,7 +17,7 @@ from flwr_vfl.data.writing import csv_bytes
 from flwr_vfl.errors import InputError
 from flwr_vfl.prediction.embedded import Embedded
 from flwr_vfl.store import storage
-from flwr_vfl.store.row_tags import tags_of
+from flwr_vfl.store.row_tags import save_tags, tags_of
 from flwr_vfl.upkeep.forgetting import forget
 from flwr_vfl.upkeep.id_files import read_ids
 from flwr_vfl.upkeep.stores import Stores
@@ -251,3 +251,32 @@ def test_other_rows_of_a_csv_stay_byte_for_byte(tmp_path):
     (path := tmp_path / "scores.csv").write_bytes(csv_bytes(frame))
     assert drop_lines(path, {"=7", "a\nb", "id"}.__contains__) == 3
     assert path.read_bytes() == csv_bytes(frame.iloc[[2, 4]])
+
+
+@pytest.mark.parametrize(
+    ("stored", "given", "difference"),
+    [
+        ("00042", "42", "leading zeros"),
+        ("42", "0042", "leading zeros"),
+        ("AB-7", "ab-7", "letter case"),
+        ("McDonald", "MCDONALD", "letter case"),
+        ("007FE", "7fe", "letter case and leading zeros"),
+    ],
+)
+def test_an_id_in_another_spelling_is_refused_and_nothing_changes(
+    cli, out, stored, given, difference
+):
+    ids = [stored, *KEYS["labels"]["id"][1:]]
+    save_tags(out / MODEL / "tags.safetensors", ids, Store(out / "server").secret)
+    Path("ids.csv").write_text(f"{GONE[0]}\n{given}\nstranger")
+    before = files(out)
+    ran = cli("forget out --ids ids.csv")
+    assert (ran.status, f"'{given}' but for {difference}." in ran.err) == (2, True), ran.err
+    assert files(out) == before
+    assert cli("forget out --ids ids.csv --exact").rows[0] == "Found 1 of the 3 id(s)."
+
+
+def test_an_id_that_was_only_scored_is_refused_in_another_spelling_too(cli, out):
+    storage.write_bytes(out / "server/predictions/m/may.csv", b"id,prediction,x\n0099,1,1\n")
+    Path("ids.csv").write_text("99")
+    assert "leading zeros" in cli("forget out --ids ids.csv").err

@@ -14,23 +14,28 @@ from pydantic import BaseModel
 from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 
-from flwr_vfl.errors import InputError, PartyError, explain_memory
+from flwr_vfl.errors import InputError, PartyError, VflError, explain_memory
 from flwr_vfl.log import logger
 from flwr_vfl.prediction.endpoint import bodies
 from flwr_vfl.prediction.endpoint.bodies import RequestError
+from flwr_vfl.prediction.endpoint.following import Follower
 from flwr_vfl.prediction.endpoint.metrics import Metrics
 from flwr_vfl.prediction.endpoint.settings import EndpointSettings
-from flwr_vfl.prediction.predictor import GridPredictor
+from flwr_vfl.prediction.failures import NeededError
+from flwr_vfl.prediction.predictor import ACCEPTING, GridPredictor
+from flwr_vfl.store.promotions import GoneError
 
 MAX_BODY_BYTES = 8 * 2**20
 
 _BODY_SECONDS = 30
+# An orchestrator gives a readiness check one second by default.
+_READY_SECONDS = 0.5
 _PROBLEMS = {
     400: "The body is not JSON.",
     401: "The bearer token is missing or wrong.",
     413: "The body or its number of rows is past the limit.",
     422: "The rows cannot be used.",
-    503: "Too many requests are under way. Try again.",
+    503: "A party has failed, the model is deleted, or too many requests are under way.",
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
@@ -38,7 +43,7 @@ Handler = Callable[[Request], Awaitable[Response]]
 
 
 class Endpoint:
-    """Answers HTTP requests with `predictor`, for callers that know `token`.
+    """Answers with the model that `follower` has in use, to callers that know `token`.
 
     Attributes
     ----------
@@ -46,9 +51,9 @@ class Endpoint:
         The ASGI application.
     """
 
-    def __init__(self, predictor: GridPredictor, settings: EndpointSettings, token: str) -> None:
-        self._predictor, self._settings, self._token = predictor, settings, token.encode()
-        self.metrics = Metrics(predictor.parties, predictor.drift)
+    def __init__(self, follower: Follower, settings: EndpointSettings, token: str) -> None:
+        self._follower, self._settings, self._token = follower, settings, token.encode()
+        self.metrics = Metrics(follower)
         self._predictions, self._prefetches = _Slots(settings.max_requests), _Slots(1)
         self.metrics.in_progress.set_function(lambda: self._predictions.taken)
         # FastAPI's own pages would load scripts from another site.
@@ -56,12 +61,13 @@ class Endpoint:
             title="flwr_vfl", version=version("flwr-vfl"), docs_url=None, redoc_url=None
         )
         self.app.get("/health")(health)
+        self.app.get("/ready", responses={503: {"description": "It could not."}})(self.ready)
         self._add("/v1/predict", self.predict, bodies.PredictRequest, bodies.PredictReply)
         self._add("/v1/prefetch", self.prefetch, bodies.PrefetchRequest, bodies.PrefetchReply)
         self._add("/metrics", self.prometheus)
 
     async def predict(self, request: Request) -> Response:
-        """Score rows. A party that has not answered by the deadline is named under `missing`."""
+        """Score rows, or refuse if a party has failed that the others cannot stand in for."""
         with self._predictions:
             asked = bodies.parse(bodies.PredictRequest, await _body(request))
             bodies.check_rows(asked.rows, self._settings.max_request_rows)
@@ -71,8 +77,22 @@ class Endpoint:
         """Cache the parties' answers for these ids. It has no deadline, and one runs at a time."""
         with self._prefetches:
             asked = bodies.parse(bodies.PrefetchRequest, await _body(request))
-            failures = await self._prefetches.run(self._predictor.fetch_ahead, asked.ids)
+            failures = await self._prefetches.run(self._follower.current.fetch_ahead, asked.ids)
             return _json({"missing": sorted(failures)})
+
+    def ready(self, request: Request) -> Response:
+        """Say whether a prediction could be served now. With the token, also say why."""
+        predictor, status = self._follower.current, 200
+        about: dict[str, Any] = {}
+        predictor.probe(seconds=_READY_SECONDS)
+        try:
+            predictor.check_ready()
+        except VflError as error:
+            status, about = 503, {"detail": str(error)}
+        about |= _model_of(predictor) | {"failed": sorted(predictor.failing())}
+        about |= {"pending": problem} if (problem := self._follower.problem) else {}
+        state = {"status": "ready" if status == 200 else "not ready"}
+        return _json(state | (about if self._has_token(request) else {}), status)
 
     async def prometheus(self, request: Request) -> Response:
         """Give the metrics, in Prometheus's text format."""
@@ -80,13 +100,21 @@ class Endpoint:
 
     def _score(self, asked: bodies.PredictRequest) -> dict[str, Any]:
         choices = asked.model_dump(exclude={"rows"}, exclude_none=True)
-        with self.metrics.seconds.time():
-            table = self._predictor.read(asked.rows)
-            scores = self._predictor.score(table, needs_own_features=True, **choices)
-        self.metrics.observe(scores)
+        predictor = self._follower.current
+        try:
+            with self.metrics.seconds.time():
+                table = predictor.read(asked.rows)
+                scores = predictor.score(table, needs_own_features=True, **choices)
+        except NeededError as error:
+            self.metrics.observe_refusal(error.parties, len(asked.rows))
+            raise
+        finally:
+            self.metrics.log_parties()
+        self.metrics.observe(predictor, scores)
         columns = {name: scores.frame[name].tolist() for name in scores.frame}
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-        return {"predictions": rows} | ({"notes": scores.row_notes} if scores.row_notes else {})
+        notes = {"notes": scores.notes} if scores.notes else {}
+        return _model_of(predictor) | {"predictions": rows} | notes
 
     def _add(
         self,
@@ -119,16 +147,23 @@ class Endpoint:
             openapi_extra={"requestBody": {"required": True, "content": content}} if takes else {},
         )
 
-    async def _answer(self, handler: Handler, request: Request) -> Response:
+    def _has_token(self, request: Request) -> bool:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         is_known = hmac.compare_digest(token.strip().encode("latin-1"), self._token)
+        return is_known and scheme.lower() == "bearer"
+
+    async def _answer(self, handler: Handler, request: Request) -> Response:
         try:
-            if scheme.lower() != "bearer" or not is_known:
+            if not self._has_token(request):
                 raise RequestError(401, "Send the header 'Authorization: Bearer TOKEN'.")
             with explain_memory():
                 return await handler(request)
         except RequestError as error:
             status, detail = error.status, str(error)
+        except NeededError as error:
+            return _json({"detail": f"{error} {ACCEPTING}", "failed": error.parties}, 503)
+        except GoneError as error:
+            status, detail = 503, str(error)
         except InputError as error:
             status, detail = 422, str(error)
         except PartyError as error:
@@ -164,8 +199,12 @@ _described_bearer = HTTPBearer(auto_error=False)
 
 
 async def health() -> dict[str, str]:
-    """Say that the endpoint is ready. It is, even while a party is away."""
+    """Say that the process is alive, whether or not it could serve a prediction."""
     return {"status": "ok"}
+
+
+def _model_of(predictor: GridPredictor) -> dict[str, Any]:
+    return {"model": predictor.options.model, "model_id": predictor.model.manifest.model}
 
 
 async def _body(request: Request) -> bytes:

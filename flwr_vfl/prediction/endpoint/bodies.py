@@ -45,15 +45,18 @@ class Prediction(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     id: str
-    prediction: str | float
+    prediction: str | float | None = Field(description="Null if too little is known of the row.")
     probability: float | None
     missing: str = Field(description="The parties that gave no row, joined by |.")
     suspects: str = Field(description="The parties whose row looks false, joined by |.")
+    failed: str = Field(description="Those of the missing parties that gave no answer at all.")
 
 
 class PredictReply(BaseModel):
     """One prediction for each row, in order."""
 
+    model: str = Field(description="The name of the model that answered.")
+    model_id: str = Field(description="Its id, which no other model has.")
     predictions: list[Prediction]
     notes: list[str] = Field(default=[], description="Warnings about the rows, if there are any.")
 
@@ -68,6 +71,7 @@ class Problem(BaseModel):
     """Why a request was refused."""
 
     detail: str
+    failed: list[str] = Field(default=[], description="The parties that failed, if that is why.")
 
 
 def parse(kind: type[Body], body: bytes) -> Body:

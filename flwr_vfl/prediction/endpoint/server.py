@@ -10,6 +10,7 @@ import uvicorn
 from flwr_vfl.errors import InputError
 from flwr_vfl.log import logger
 from flwr_vfl.prediction.endpoint.api import Endpoint
+from flwr_vfl.prediction.endpoint.following import Follower
 from flwr_vfl.prediction.endpoint.settings import EndpointSettings
 from flwr_vfl.prediction.predictor import GridPredictor
 
@@ -17,7 +18,10 @@ _BACKLOG = 2048
 
 
 def run_endpoint(load: Callable[[], GridPredictor], settings: EndpointSettings, token: str) -> None:
-    """Answer until the process is stopped. Connections are refused until the parties are ready."""
+    """Answer until the process is stopped. Connections are refused until the parties are ready.
+
+    `load` returns a predictor for the model in use, and is called again when its store changes.
+    """
     with contextlib.ExitStack() as stack:
         with _explained(settings):
             family, _, _, _, address = socket.getaddrinfo(
@@ -29,10 +33,12 @@ def run_endpoint(load: Callable[[], GridPredictor], settings: EndpointSettings, 
             )
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind(address)
-        endpoint = Endpoint(predictor := load(), settings, token)
-        logger.info("Asking the parties to prepare: %s", ", ".join(predictor.parties))
-        failures = predictor.prepare()
-        endpoint.metrics.observe_parties([*{*predictor.parties} - {*failures}], failures)
+        endpoint = Endpoint(follower := Follower(load), settings, token)
+        logger.info("Asking the parties to prepare: %s", ", ".join(follower.current.parties))
+        follower.current.prepare()
+        endpoint.metrics.log_parties()
+        logger.info("Serving %s", follower.current.title)
+        stack.enter_context(follower.following())
         with _explained(settings):
             listener.listen(_BACKLOG)
         host, port = listener.getsockname()[:2]
