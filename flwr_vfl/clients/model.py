@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from flwr_vfl.clients.bottom import build_bottom, build_learner
-from flwr_vfl.clients.levels import level_count, place_levels
+from flwr_vfl.clients.levels import Quantiser, level_count
 from flwr_vfl.clients.limits import ReleaseLimit
 from flwr_vfl.clients.settings import PartySettings
 from flwr_vfl.clients.store import Store
@@ -22,7 +22,6 @@ from flwr_vfl.hooks.party import PartyContext, Phase
 from flwr_vfl.learners.bottom import BottomLearner
 from flwr_vfl.learners.building import choose_learner
 from flwr_vfl.learners.model import LocalModel
-from flwr_vfl.models.levels import fit_levels, nearest_level
 from flwr_vfl.models.task import Loss
 from flwr_vfl.protocol.encoding import Encoding
 from flwr_vfl.protocol.refusals import Refusal, RefusedError
@@ -153,7 +152,11 @@ class PartyModel(LocalModel):
         """Return each row's nearest level, if there are levels. It counts and logs nothing."""
         if not self.level_count:
             return embeddings
-        return self._levels[nearest_level(embeddings, self._levels)]
+        return self._levels[self._quantiser().nearest(embeddings, self._levels)]
+
+    def _quantiser(self) -> Quantiser:
+        loss = None if self.record.is_before_format_3 else self.record.loss
+        return Quantiser(loss, self.bottom.state_dict().get("offset", 0.0))
 
     def _run_hooks(self, embeddings: Tensor, context: PartyContext) -> Tensor:
         changed = super().release(embeddings.clone() if self.hooks else embeddings, context)
@@ -184,11 +187,8 @@ class PartyModel(LocalModel):
             raise RefusedError(Refusal.NEEDS_LEVELS_OFF, "A run asked for an untrained model.")
         # NaN would be one more value to tell rows apart by.
         embeddings = embeddings.nan_to_num(0.0, 0.0, 0.0)
-        if is_new and record.is_before_format_3:
-            self._levels = fit_levels(embeddings, count)
-        elif is_new:
-            offset = self.bottom.state_dict().get("offset", 0.0)
-            self._levels = place_levels(embeddings, count, record.loss, offset)
+        if is_new:
+            self._levels = self._quantiser().place(embeddings, count)
         levels = self._levels.cpu().numpy().tobytes().hex()
         version = self.digest(levels, str(self.settings.noise))
         if is_new:

@@ -50,7 +50,7 @@ class ReasonCodes:
         """The most that a row's code can reveal."""
         return math.log2(len(self._texts))
 
-    def release(self, inputs: Tensor | None = None) -> Tensor:
+    def release(self) -> Tensor:
         """Return as padded UTF-8 ``[rows, bytes]`` the code that moved each score most its way.
 
         It is about the rows that the model released last, as the party's hooks gave them to the

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from flwr_vfl import Job, Party, PartyHook, VerticalStrategy, VflError, predict, train
-from flwr_vfl.clients.levels import level_count, place_levels
+from flwr_vfl.clients.levels import Quantiser, level_count
 from flwr_vfl.clients.model import PartyModel, Record, newest_model
 from flwr_vfl.clients.node import PartyNode
 from flwr_vfl.clients.reasons import ReasonCodes
@@ -37,9 +37,10 @@ def test_the_default_has_a_level_for_every_class(classes):
     labels = torch.arange(3 * classes) % classes
     scores = 5.0 * torch.eye(classes)[labels]
     scores += 0.05 * torch.randn(scores.shape, generator=torch.Generator().manual_seed(0))
-    levels = place_levels(scores, level_count("auto", classes), "softmax")
+    quantiser = Quantiser("softmax")
+    levels = quantiser.place(scores, level_count("auto", classes))
     assert len(levels) <= 256
-    assert torch.equal(levels[nearest_level(scores, levels)].argmax(1), labels)
+    assert torch.equal(levels[quantiser.nearest(scores, levels)].argmax(1), labels)
 
 
 def test_levels_lie_where_the_loss_changes_and_each_has_a_row():
@@ -55,7 +56,7 @@ def test_levels_lie_where_the_loss_changes_and_each_has_a_row():
             scores, chances, reduction="sum"
         )
 
-    placed = place_levels(scores + 7, level_count("auto", 1), "logistic", offset=-7) - 7
+    placed = Quantiser("logistic", offset=-7).place(scores + 7, level_count("auto", 1)) - 7
     assert excess_loss(placed) < excess_loss(fit_levels(scores, 24)) / 2
 
 
