@@ -377,7 +377,9 @@ def _check_names(options: PredictionSettings, parties: set[str]) -> None:
 
 def load_model(store: Path, options: PredictionSettings) -> ServerModel:
     """Return the stored model with the settings that a prediction may change."""
-    changed = (options.model_fields_set | CONNECTION) & StrategySettings.model_fields.keys()
+    # The training's cut-off is not that of new rows.
+    given = options.model_fields_set | CONNECTION | {"until"}
+    changed = given & StrategySettings.model_fields.keys()
     overrides = {name: getattr(options, name) for name in changed}
     model = ServerModel.load(HolderStore(store).model(options.model).folder, overrides)
     _check_columns(model, options)

@@ -231,7 +231,8 @@ def _stored_party(
         )
     record, _ = Record.load(store.files.model(manifest.model).folder)
     differed = {key for key in common if record.settings.get(key) != manifest.settings.get(key)}
-    inherited = {key: common[key] for key in common.keys() - (differed - {"device"})}
+    inherited = {key: common[key] for key in common.keys() - (differed - {"device", "until"})}
+    inherited.setdefault("until", None)  # The training's cut-off is not that of new data.
     party = Party.parse(
         beyond_preset(record.settings) | inherited | dict(keys), f"the party '{name}'"
     )

@@ -146,15 +146,6 @@ def keep_secret(path: Path, candidate: bytes) -> bytes:
     return bytes.fromhex(load(path, "secret")[0]["secret"])
 
 
-def file_digest(path: Path) -> str | None:
-    """Return the SHA-256 of a file, or None if there is no readable one at `path`."""
-    with contextlib.suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
-    return None
-
-
 def pack_json(value: Any) -> Tensor:
     """Return JSON as a tensor of bytes, for lists too long for a file's header."""
     return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)

@@ -16,6 +16,7 @@ from flwr_vfl.store.layout import (
     PartyModelFiles,
     PartyStore,
     SideStore,
+    encoder_cache,
     entry_names,
 )
 from flwr_vfl.upkeep import model_rows
@@ -85,6 +86,10 @@ def forget(
         for side in stores.sides:
             with changes.attempt():
                 _forget_in_caches(side, unfinished, changes)
+        if any(m.settings.get(k) for m in models for k in ("text_encoder", "image_encoder")):
+            with changes.attempt():
+                cache = encoder_cache()
+                changes.delete(cache, cache.parent, "pretrained encoders' outputs, for every row")
         if stores.simulation == stores.root:
             with changes.attempt():
                 clear_drafts(stores.root, changes)
