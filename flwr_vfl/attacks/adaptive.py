@@ -27,11 +27,6 @@ _PROVEN_ROWS = 40
 _TURNS = 2
 
 
-def always_overrules(model: ServerModel) -> bool:
-    """Return whether the model's ordinary predictions follow the rule of its certified ones."""
-    return any(isinstance(h, Consensus) and h.always_overrules for h in model.pipeline.hooks)
-
-
 class AdaptiveAttack:
     """Finds what `liars` should send for each row.
 
@@ -123,7 +118,7 @@ class AdaptiveAttack:
     def _spare_the_proven(self) -> None:
         """Spend the costly steps on few of the certified rows: enough to test the certificates."""
         model = self._model
-        is_strict = self._certify or always_overrules(model)
+        is_strict = self._certify or model.always_overrules
         if model.task.kind == "multiclass" and is_strict and not model.tries():
             without = self._honest_mask & ~self._liars & ~self._absent
             proven = model.predict(self._blocks, without, certify=True).certified

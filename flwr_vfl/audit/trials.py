@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from flwr_vfl.attacks.adaptive import AdaptiveAttack, always_overrules
+from flwr_vfl.attacks.adaptive import AdaptiveAttack
 from flwr_vfl.attacks.lies import Lie, Noise, Scale, SignFlip
 from flwr_vfl.data.labels.splitting import TEST, TRAIN, VALIDATION
 from flwr_vfl.heads.intervals import Interval
@@ -57,7 +57,7 @@ class Trial:
         self.model, self.rows = model, rows
         self._known = data.part(TRAIN)
         # Asking for certificates changes no answer of a model that always overrules.
-        self._certify = certify or (always_overrules(model) and not model.task.is_regression)
+        self._certify = certify or (model.always_overrules and not model.task.is_regression)
         self._is_held = bool(model.tries()) and (self._certify or model.holds_to_levels)
         self._intervals: dict[tuple[str, ...], Interval | None] = {}
         clean = self._clean = self._predict(rows.blocks, rows.mask)
@@ -100,8 +100,7 @@ class Trial:
 
     def certified(self) -> float | None:
         """Return the share of rows that are right and certified, if the model certifies."""
-        rows = self.model.sample_to_certify(self.rows)
-        outcome = self.model.predict(rows.blocks, rows.mask, certify=True)
+        rows, outcome = self.model.certify_cheaply(self.rows)
         proven = outcome.proven(self.model.task, rows.targets)
         return None if proven is None else float(weighted_mean(proven, rows.weights))
 

@@ -53,7 +53,7 @@ class HookContext:
     certify : bool
         Whether the user asked for certificates. A hook that gives them sets `certified`.
     has_intervals : bool
-        Whether the model certifies by trying every level. A hook is then never asked to `certify`.
+        Whether the model certifies by trying every level, which needs nothing of a hook.
     correct : bool
         False while the test rows are scored without the defence's corrections, for comparison.
     notes : list of str

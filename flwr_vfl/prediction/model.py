@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from flwr_vfl.data.labels.reading import Target
+from flwr_vfl.defenses import Consensus
 from flwr_vfl.defenses.level_tables import LevelTables
 from flwr_vfl.errors import InputError
 from flwr_vfl.heads.final import FinalHead
@@ -30,7 +31,7 @@ from flwr_vfl.store import storage
 from flwr_vfl.store.layout import HolderModelFiles
 
 _CHUNK = 16_384
-_TRIES_FOR_A_SUMMARY = 1_000_000
+_TRIES_FOR_A_SUMMARY = 500_000
 _LIBRARIES = ("flwr", "torch", "numpy", "pandas")
 
 
@@ -164,6 +165,22 @@ class ServerModel:
         """Return as many evenly spaced `rows` as a training's summary can afford to certify."""
         return rows[:: max(1, math.ceil(len(rows) * (self.tries() or 0) / _TRIES_FOR_A_SUMMARY))]
 
+    @property
+    def always_overrules(self) -> bool:
+        """Whether a `Consensus` enforces every hypothesis, in ordinary predictions too."""
+        return any(isinstance(h, Consensus) and h.always_overrules for h in self.pipeline.hooks)
+
+    def certify_cheaply(self, rows: Embedded) -> tuple[Embedded, Outcome]:
+        """Return the `rows` that a summary can afford to certify, and their outcome.
+
+        A consensus that always overrules proves nearly all that trying every level would, so it
+        takes all rows. Otherwise they are an evenly spaced sample.
+        """
+        if self.always_overrules and rows.mask.all():
+            return rows, self.predict(rows.blocks, rows.mask, certify=True, prove=False)
+        rows = self.sample_to_certify(rows)
+        return rows, self.predict(rows.blocks, rows.mask, certify=True)
+
     def held(self, blocks: Blocks, mask: Tensor, certify: bool = False) -> tuple[Blocks, Tensor]:
         """Return what the hooks get: no block that is far from all of its party's levels."""
         is_held = self.levels.values and (certify or self.holds_to_levels)
@@ -237,7 +254,9 @@ class ServerModel:
         the work of their intervals.
         """
         scores, suspects, certified = [], [], []
-        (blocks, kept), by_hooks = self.held(blocks, mask, certify), certify and not self.tries()
+        blocks, kept = self.held(blocks, mask, certify)
+        # Hooks are asked to certify only where that is the one way, or changes no score.
+        by_hooks = certify and (not self.tries() or (self.always_overrules and not prove))
         for start in range(0, max(1, len(mask)), _CHUNK):
             part = slice(start, start + _CHUNK)
             context = self.context("predict", kept[part], certify=by_hooks, correct=correct)

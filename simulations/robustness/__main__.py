@@ -4,9 +4,11 @@ from simulations.federations import arguments
 from simulations.robustness.backdoors import backdoors
 from simulations.robustness.bench import Bench
 from simulations.robustness.designs import designs
-from simulations.robustness.predictions import collusion, images, skew, tables
+from simulations.robustness.predictions import collusion, images, skew, tables, three
 
-EXPERIMENTS = {run.__name__: run for run in (images, tables, collusion, skew, backdoors, designs)}
+EXPERIMENTS = {
+    run.__name__: run for run in (images, tables, three, collusion, skew, backdoors, designs)
+}
 
 options = arguments(__doc__, list(EXPERIMENTS)).parse_args()
 for name in options.only:

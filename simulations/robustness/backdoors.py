@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from flwr_vfl import Job
-from flwr_vfl.attacks.backdoors import Backdoor, Villain
+from flwr_vfl.attacks.backdoors import Backdoor, ReservedLevel, Villain
 from flwr_vfl.audit.backdoor_trial import BackdoorTrial
 from flwr_vfl.audit.backdoors import BACKDOORS
 from simulations.federations import federation, print_row, trained
@@ -36,7 +36,7 @@ def backdoors(bench: Bench) -> None:
         attacker, absent = (job.names[(seed + shift) % len(job.names)] for shift in (0, 1))
         for defense in ("none", "rvfr"):
             clean = trial.rate(bench.folder("mnist4", defense, seed), {})
-            for title, kind in BACKDOORS.items():
+            for title, kind in (BACKDOORS | {"reserved level": ReservedLevel}).items():
                 # The trigger goes at the image's edge: in its centre, digits are white too.
                 attack = kind(known=(), mirrored=attacker.endswith("w"))
                 out = bench.work / f"mnist4-{kind.__name__}-{defense}-{seed}"

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from flwr_vfl.audit.trials import Trial, held_out
+from flwr_vfl.audit.trials import Trial, held_out, refitted
 from flwr_vfl.prediction.embedded import Embedded
 from flwr_vfl.prediction.model import ServerModel
 from flwr_vfl.store.layout import JobFolder
@@ -19,7 +19,6 @@ class Target:
 
     model: ServerModel
     data: Embedded
-    certify: bool = False
     rows: int = 5000
     # The adaptive attack costs a hundred times as much as the others.
     adaptive_rows: int = 1000
@@ -27,7 +26,7 @@ class Target:
     def __post_init__(self) -> None:
         self.parties = list(self.model.manifest.weights)
         self.fixed, self.adaptive = (
-            Trial(self.model, self.data, held_out(self.data, rows), certify=self.certify)
+            Trial(self.model, self.data, held_out(self.data, rows))
             for rows in (self.rows, self.adaptive_rows)
         )
         self.clean = self.fixed.score(self.fixed.clean)
@@ -62,6 +61,14 @@ class Bench:
         own = JobFolder(self.folder(name, variant, seed, **settings)).holder.model("default").folder
         model = ServerModel.load(own)
         return Target(model, Embedded.load_sample(own, model.tensors["baseline"].device))
+
+    def undefended(self, name: str, seed: int) -> Target:
+        """Return a plain head on the default model's sample of embeddings.
+
+        No party's training depends on the defence, so the parties need not train again.
+        """
+        defended = self.target(name, "rvfr", seed)
+        return Target(refitted(defended.model, defended.data, "none"), defended.data)
 
 
 def percent(shares: Iterable[float]) -> str:

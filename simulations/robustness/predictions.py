@@ -2,15 +2,14 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 from statistics import mean
 
 from flwr_vfl.attacks import Skew
-from flwr_vfl.attacks.adaptive import always_overrules
 from simulations.federations import federation, print_row
 from simulations.robustness.bench import Bench, Target, percent
 
 ATTACKS = ("missing", "swap x1", "swap x10", "adaptive")
+_ON_TABLES = ("missing", "scale x10", "sign flip", "swap x1", "adaptive")
 HEADER = ("clean", *ATTACKS, "certified", "liar named", "named when honest")
 
 
@@ -44,36 +43,39 @@ def images(bench: Bench) -> None:
         targets = [bench.target(name, "rvfr", seed) for seed in bench.seeds]
         liars = [[party] for party in targets[0].parties]
         print_row([name, "default", *worst_case(targets, liars)])
-        if not all(always_overrules(target.model) for target in targets):
-            strict = [replace(target, certify=True) for target in targets]
-            print_row([name, "--certify", *worst_case(strict, liars)])
-        undefended = [bench.target(name, "none", seed) for seed in bench.seeds]
+        undefended = [bench.undefended(name, seed) for seed in bench.seeds]
         print_row([name, "undefended", *worst_case(undefended, liars)])
 
 
 def tables(bench: Bench) -> None:
     """Each party as the liar where one or two of them carry the signal."""
-    print_row(["data", "liar", "clean", *ATTACKS, "undefended, swap x10"])
+    print_row(["data", "liar", "clean", *_ON_TABLES, "undefended, scale x10"])
     for name in ("credit", "bank", "housing"):
-        defended, undefended = (
-            [bench.target(name, defense, seed) for seed in bench.seeds]
-            for defense in ("rvfr", "none")
-        )
+        defended = [bench.target(name, "rvfr", seed) for seed in bench.seeds]
+        undefended = [bench.undefended(name, seed) for seed in bench.seeds]
         for party in defended[0].parties:
             scores = [mean(target.clean for target in defended)]
             for targets, attack in (
-                *itertools.product([defended], ATTACKS),
-                (undefended, ATTACKS[2]),
+                *itertools.product([defended], _ON_TABLES),
+                (undefended, "scale x10"),
             ):
                 scores.append(mean(target.attack(attack, party)["score"] for target in targets))
             print_row([name, party, *(f"{score:.3f}" for score in scores)])
         if not defended[0].model.task.is_regression:
-            strict = [replace(target, certify=True) for target in defended]
-            clean, proven = (
-                mean(t.clean for t in strict),
-                percent(t.fixed.certified() or 0 for t in strict),
-            )
-            print_row([name, "nobody, --certify", f"{clean:.3f}", f"{proven}% right and certified"])
+            proven = percent(target.fixed.certified() or 0 for target in defended)
+            print_row([name, "nobody", f"{proven}% right and certified"])
+
+
+def three(bench: Bench) -> None:
+    """Three of mnist4's parties, the fewest for a majority, of which one flips its signs."""
+    parties = dict(list(federation(bench.data, "mnist4")["parties"].items())[:3])
+    targets = [bench.target("mnist4", "three", seed, parties=parties) for seed in bench.seeds]
+    print_row(["liar", "clean", "missing", "sign flip", "named"])
+    for liar in parties:
+        absent, flipped = ([t.attack(a, liar) for t in targets] for a in ("missing", "sign flip"))
+        scores = (percent(result["score"] for result in results) for results in (absent, flipped))
+        clean, named = percent(t.clean for t in targets), percent(r["named"] for r in flipped)
+        print_row([liar, clean, *scores, named])
 
 
 def collusion(bench: Bench) -> None:
