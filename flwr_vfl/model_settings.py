@@ -15,7 +15,7 @@ from flwr_vfl.heads.final import FinalHead, HeadPlan
 from flwr_vfl.heads.network import NetworkHead
 from flwr_vfl.heads.points import PointsHead
 from flwr_vfl.learners.settings import LearnerSettings
-from flwr_vfl.models.task import Task
+from flwr_vfl.models.task import LossName, Task
 from flwr_vfl.plugins import Plugin, Reference
 from flwr_vfl.protocol.encoding import Encoding
 from flwr_vfl.protocol.messages import MAX_WIDTH, NAME_PATTERN, Name
@@ -50,6 +50,7 @@ class StrategySettings(LabelOptions, LearnerSettings, ScheduleSettings, Connecti
     model: Name = "default"
     dataset: Name = "train"
     threshold: float = Field(default=0.5, gt=0, lt=1)
+    loss: Literal["auto"] | LossName = "auto"
     validation_share: float = Field(default=0.1, ge=0, lt=1)
     test_share: float = Field(default=0.2, ge=0, lt=1)
 
@@ -94,7 +95,7 @@ class StrategySettings(LabelOptions, LearnerSettings, ScheduleSettings, Connecti
 
     def build_head(self, widths: Mapping[str, int], task: Task, like: Tensor) -> FinalHead:
         """Return the unfitted final head, after checking that it fits these blocks."""
-        self.check_threshold(task.kind)
+        self.check_task(task.kind)
         trusted, takes_scores = (*self.trusted, OWN_FEATURES), SCHEDULES[self.schedule].sends_scores
         plan = HeadPlan(self.head, widths, task, takes_scores, self.max_influence, trusted)
         return self.head_kind(plan, like)
@@ -105,8 +106,13 @@ class StrategySettings(LabelOptions, LearnerSettings, ScheduleSettings, Connecti
             raise ValueError("validation_share and test_share must add up to less than 1")
         return self
 
-    def check_threshold(self, kind: str) -> None:
-        """Refuse a threshold that a task of this kind would ignore."""
+    def check_task(self, kind: str) -> None:
+        """Refuse a threshold or a loss that a task of this kind would ignore."""
+        if self.loss != "auto" and kind != "regression":
+            raise InputError(
+                f"'loss' is for regressions, and this task is {kind}. Remove it, or set task = "
+                '"regression".'
+            )
         if self.threshold != 0.5 and kind != "binary":
             raise InputError(f"'threshold' is for binary tasks, and this one is {kind}. Remove it.")
 

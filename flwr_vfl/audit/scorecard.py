@@ -15,6 +15,7 @@ from flwr_vfl.heads.additive import AdditiveHead
 from flwr_vfl.hooks.pipeline import Pipeline
 from flwr_vfl.models.levels import fit_levels, nearest_level
 from flwr_vfl.models.task import METRIC_NAMES, as_outputs, weighted_mean
+from flwr_vfl.prediction.columns import points_units
 from flwr_vfl.prediction.embedded import Embedded
 from flwr_vfl.prediction.model import ServerModel
 from flwr_vfl.randomness import seeded
@@ -112,6 +113,7 @@ def _rebounded(
     settings = model.settings.model_copy(update={"max_influence": bound, "trusted": (*trusted,)})
     with seeded(0):
         head = settings.build_head(model.manifest.blocks, model.task, model.tensors["baseline"])
+    head.links = model.head.links
     # Hooks that mask a block cannot widen its range, so the worst case holds without them.
     other = replace(model, settings=settings, head=head, pipeline=Pipeline([]))
     fit_final(other, data, b"audit", refit=True)
@@ -125,6 +127,7 @@ def _table(model: ServerModel, data: Embedded, points: Tensor) -> dict[str, Any]
     mean, unit = model.tensors["scale"][:, 0].tolist() if task.is_regression else (0.0, 1.0)
     classes = Target.from_state(model.manifest.target).classes if task.kind == "multiclass" else []
     outcomes = (data.targets[:, 0] * unit + mean if task.is_regression else data.targets).double()
+    mean, unit = points_units(model)
     parties = {}
     for index, party in enumerate(data.blocks):
         held, own = data.mask[:, index], unit * points[:, index, :1]
@@ -144,7 +147,8 @@ def _table(model: ServerModel, data: Embedded, points: Tensor) -> dict[str, Any]
         fewest, most, absent = ((unit * end[index]).tolist() for end in (*head.ranges, head.absent))
         parties[party] = {"bands": bands, "fewest": fewest, "most": most, "absent": absent}
     base = float(head.base[0]) * unit + mean
-    return {"base": base, "classes": list(classes[:_MOST_CLASSES]), "parties": parties}
+    shown = list(classes[:_MOST_CLASSES])
+    return {"base": base, "is_log": model.head.link.is_log, "classes": shown, "parties": parties}
 
 
 def _verdicts(findings: dict[str, Any]) -> list[Verdict]:

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from flwr_vfl.simulation.job import Job
 
 _MOSTLY_COMPLETE = 0.8
+# Of an equal share of the rows.
+_RARE = 0.25
 _PATTERNS_SHOWN = 16
 
 
@@ -148,6 +150,14 @@ def _print_test_scores(metrics: dict[str, Any], headline: str) -> None:
         print(f"  {', '.join(more)}")
     if ends := metrics.get("test_intervals", {}).get(headline):
         print(f"  95% interval of {METRIC_NAMES[headline]}: {ends[0]:.3f} to {ends[1]:.3f}")
+    classes = sorted(metrics.get("by_class", []), key=lambda line: line["rows"])
+    for line in classes[:_PATTERNS_SHOWN]:
+        if line["rows"] < _RARE * metrics["split"]["test"] / len(classes):
+            own = f"recall {line['recall']:.3f}, AUC against the rest {line['auc']:.3f}"
+            print(printable(f"  The rare class '{line['class']}' ({line['rows']:,} rows): {own}"))
+    if "loss" in metrics:
+        link = "identity" if metrics["loss"] == "squared" else "log"
+        print(f"  {metrics['loss']} loss, {link} link")
     if periods := metrics.get("periods"):
         spans = (f"{part} {first} to {last}" for part, (first, last) in periods.items())
         print(f"Split by date: {', '.join(spans)}")

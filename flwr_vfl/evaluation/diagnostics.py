@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from flwr_vfl.data.names import quote
+from flwr_vfl.evaluation.statistics import Scored
 from flwr_vfl.hooks.server import HookContext
-from flwr_vfl.models.task import METRIC_NAMES, Task, rows_of
+from flwr_vfl.models.task import METRIC_NAMES, Task, encode_targets, rows_of, score_count
 from flwr_vfl.prediction.embedded import Embedded
 from flwr_vfl.prediction.model import Outcome, ServerModel
 
 _JACKKNIFE_GROUPS = 20
 _MOST_ROWS = 50_000
-_CLEAR_GAP = 0.01
+_CLEAR_GAP, _CHANCE = 0.01, 0.005
 _FEWEST_SUSPECT_ROWS = 5
 _SUSPECT_SHARE, _SUSPECT_RATIO = 0.1, 4
 _TAILS = ("the lowest 2% of the target", "the middle of the target", "the highest 2% of the target")
@@ -47,11 +48,17 @@ def warnings_about(
     task, targets = model.task, test.targets
     guessed = model.tensors["baseline"].expand_as(outcome.scores)
     metric, score, guess, error = _compare(task, outcome.scores, guessed, targets, test.weights)
-    if score - guess <= 2 * error:
+    figures = f"{metric} {score:.3f}, where a constant answer gets {guess:.3f}"
+    if score - guess <= 2 * error and not ranks_rows(Scored(task, outcome.scores, targets)):
         yield (
             f"Warning: the model is no better than guessing, as far as the test rows can tell: "
-            f"{metric} {score:.3f}, where a constant answer gets {guess:.3f}. Check the target and "
-            "that equal ids mean the same row on every side, or add rows or columns."
+            f"{figures}. Check the target and that equal ids mean the same row on every side, or "
+            "add rows or columns."
+        )
+    elif task.is_regression and score <= guess:
+        yield (
+            f"Warning: the model ranks the test rows, but its values are far off: {figures}. A few "
+            "extreme rows can do that. Look at those, or add rows."
         )
     for party, held in zip(alone, test.mask.T, strict=True):
         metric, own, score, error = _compare(
@@ -65,6 +72,22 @@ def warnings_about(
             )
     classes = [f"the class {quote(name)}" for name in model.manifest.target["classes"]]
     yield from _gathered_suspects(test, outcome, task.strata(targets), classes or list(_TAILS))
+
+
+def ranks_rows(rows: Scored) -> bool:
+    """Tell whether the scores of some class or target follow it in rank, beyond chance.
+
+    A heavy tail makes R² uncertain, and a dominant class hides all that accuracy could show.
+    """
+    from scipy.stats import norm, rankdata
+
+    task, step = rows.task, 1 + len(rows) // _MOST_ROWS
+    scores = rows.scores if task.is_regression else rows.scores.log_softmax(1)
+    pair = scores[:, -score_count(task) :], encode_targets(task, rows.targets)
+    first, second = (rankdata(part[::step].cpu(), axis=0) for part in pair)
+    covariance = ((first - first.mean(0)) * (second - second.mean(0))).sum(0)
+    error = first.std(0) * second.std(0) * np.sqrt(len(first))
+    return bool((covariance > norm.isf(_CHANCE / len(error)) * error).any())
 
 
 def _compare(

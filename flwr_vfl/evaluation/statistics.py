@@ -1,5 +1,6 @@
 """The statistics that a model is validated by. ``docs/audit.md`` defines each."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -9,10 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from flwr_vfl.models.task import METRIC_NAMES, Task, rows_of
+from flwr_vfl.models.task import METRIC_NAMES, Task, as_outputs, rows_of
 
 Floats = NDArray[np.float64]
 
+_BINARY = Task("binary", 2)
 CALIBRATION_BINS = 10
 STATISTIC_NAMES = METRIC_NAMES | {
     "pr_auc": "PR-AUC",
@@ -119,6 +121,27 @@ class Scored:
             "brier": brier / 2 if self.task.kind == "binary" else brier,
             "log_loss": -own.numpy(),
         }
+
+    def by_class(self, names: Sequence[str]) -> list[dict[str, Any]]:
+        """Return each class's recall, precision and AUC against the rest, lowest recall first."""
+        truth, decided, weight = self.truth, self.decided, self.weight
+        logs, lines = self.scores.double().log_softmax(1), list[dict[str, Any]]()
+        for index in np.unique(truth):
+            own, named = truth == index, decided == index
+            mistakes = np.bincount(decided, weight * (own & ~named))
+            ranked = as_outputs(_BINARY, logs[:, index, None]), torch.from_numpy(own).long()
+            hits = float(weight @ (own & named))
+            lines.append(
+                {
+                    "class": names[index],
+                    "rows": int(own.sum()),
+                    "recall": hits / float(weight @ own),
+                    "precision": hits / float(weight @ named) if named.any() else None,
+                    "auc": _BINARY.measure(*ranked, self.weights).get("auc"),
+                    "taken_for": names[mistakes.argmax()] if mistakes.any() else None,
+                }
+            )
+        return sorted(lines, key=lambda line: line["recall"])
 
     def statistics(self) -> dict[str, float]:
         """Return every statistic that these rows define, in the order of `STATISTIC_NAMES`."""

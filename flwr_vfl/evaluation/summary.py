@@ -48,6 +48,8 @@ def score_model(
         },
         "by_presence": _by_presence(model, test, outcome.scores),
     }
+    if task.kind == "multiclass":
+        metrics["by_class"] = evaluation.scored.by_class(model.manifest.target["classes"])
     if any(hook.corrects for hook in model.pipeline.hooks):
         uncorrected = model.predict(test.blocks, test.mask, correct=False).scores
         metrics["test_uncorrected"] = Evaluation.of(model, test, uncorrected).scored.statistics()

@@ -28,8 +28,8 @@ class AdditiveHead(Head):
     takes_scores : bool
         Whether the blocks are scores already. Otherwise each is mapped to scores by a dense layer.
     max_influence : float, optional
-        The largest size of the points of a party that is not `trusted`, in log-odds or in
-        deviations of the target. With several classes it is half of that for each class's logit.
+        The largest size of the points of a party that is not `trusted`, on the link's scale: in
+        log-odds, deviations of the target or logarithms. Each logit of several classes has half.
 
     Attributes
     ----------
@@ -105,7 +105,8 @@ class AdditiveHead(Head):
             scores, mask = self._scores(train.features).cpu(), train.mask.cpu()
         places = [(p, o) for p in range(len(self.widths)) for o in range(scores.shape[2])]
         tables = [self._empty_table(scores[:, p, o], mask[:, p], p, o) for p, o in places]
-        targets = encode_targets(self.task, train.targets).double().cpu().numpy()
+        link, encoded = self.task.link, encode_targets(self.task, train.targets).double().cpu()
+        targets = (link.relative(encoded) if link.is_log else encoded).numpy()
         weights = np.ones(len(targets)) if train.weights is None else train.weights.cpu().numpy()
         base = backfit(tables, self.task, targets, weights, calibrate=calibrate)
         self.base.copy_(torch.from_numpy(base))

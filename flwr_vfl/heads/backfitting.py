@@ -87,6 +87,8 @@ def backfit(
 ) -> Floats:
     """Fit the `tables` to `targets` ``[rows, scores]``, and return the base points ``[scores]``.
 
+    Under a log link, the targets are multiples of their mean.
+
     Where the parties' evidence does not simply add up, even the most likely tables give a binary
     task's probabilities a bias that depends on their size. No curve can be applied afterwards,
     since the points must sum to the log-odds. With `calibrate`, such a fit goes on under a penalty
@@ -97,9 +99,17 @@ def backfit(
     mean = np.average(targets, axis=0, weights=weights)
     share = (mean * len(targets) + 0.5) / (len(targets) + 1)
     base = mean if task.is_regression else np.log(share / (1 - share * (task.kind == "binary")))
+    if task.link.is_log:
+        base = np.log(mean.clip(1e-9))
     scores = np.tile(base, (len(targets), 1))
 
     def derivatives(output: int, pressure: float = 0.0) -> tuple[Floats, Floats]:
+        if task.link.is_log:
+            value = np.exp(scores[:, output])
+            errors, information = 1 - targets[:, output] / value, value ** (2 - task.link.power)
+            dispersion = max(float(np.average(information * errors**2, weights=weights)), 1e-6)
+            precision = weights * information / dispersion
+            return precision * errors, precision
         if task.is_regression:
             errors = scores[:, output] - targets[:, output]
             precision = weights / max(float(np.average(errors**2, weights=weights)), 1e-6)

@@ -1,5 +1,6 @@
 """The interface of a model's final head. `network` and `points` have the two kinds."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from flwr_vfl.heads.head import Examples
 from flwr_vfl.heads.intervals import Interval
-from flwr_vfl.models.task import Task, score_count
+from flwr_vfl.models.task import Link, Task, score_count
 from flwr_vfl.plugins import Reference
 from flwr_vfl.store import storage
 
@@ -45,17 +46,42 @@ class FinalHead(ABC):
     has_points : bool
         Whether its scores are a sum of points by party. Such a head is fitted only once the parties
         are frozen, and its defence must not let one party's block change another's.
+    links : list
+        Those that `fit` chooses from. Until then, and afterwards, the first is in use.
     """
 
     has_points: ClassVar[bool] = False
     module: nn.Module
 
     def __init__(self, plan: HeadPlan, like: Tensor) -> None:
-        self.task = plan.task
+        self.task, self.links = plan.task, [Link()]
+
+    @property
+    def link(self) -> Link:
+        """What turns a regression's scores into values. For classes it changes nothing."""
+        return self.links[0]
+
+    def fit(self, train: Examples, validation: Examples, generator: torch.Generator) -> None:
+        """Fit the module under each of `links`, and keep the best on the validation rows."""
+        if len(self.links) == 1:
+            return self._fit(train, validation, generator)
+        start, fits = copy.deepcopy(self.module.state_dict()), []
+        rows = validation if len(validation.targets) else train
+        for link in self.links:
+            self.links = [link]
+            self.module.load_state_dict(start)
+            self._fit(train, validation, generator)
+            assert rows.mask is not None
+            with torch.no_grad():
+                nobody = torch.zeros_like(rows.mask[:, 0])
+                values = self.scores(rows.features, rows.mask, nobody, rows.targets[0])
+            misfit = link.misfit(values, rows.targets, rows.weights)
+            fits.append((misfit, copy.deepcopy(self.state_dict())))
+        return self.load_state_dict(min(fits, key=lambda fit: fit[0])[1])
 
     @abstractmethod
-    def fit(self, train: Examples, validation: Examples, generator: torch.Generator) -> None:
-        """Fit the module."""
+    def _fit(self, train: Examples, validation: Examples, generator: torch.Generator) -> None:
+        """Fit the module under `link`, so that the values of an amount add up to its total."""
 
     @abstractmethod
     def calibrate(self, known: Examples, is_validation: Tensor) -> Tensor | None:
@@ -71,7 +97,7 @@ class FinalHead(ABC):
         return torch.zeros(score_count(self.task))
 
     def points(self, features: Tensor, mask: Tensor) -> Tensor | None:
-        """Return each party's points ``[rows, parties, scores]``, if the scores are their sum."""
+        """Return each party's points ``[rows, parties, scores]``, if the link takes their sum."""
         return None
 
     def interval(
@@ -81,10 +107,12 @@ class FinalHead(ABC):
         return None
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Return the module's weights under ``head/``, and any calibration."""
-        return storage.nest("head", self.module.state_dict())
+        """Return the module's weights under ``head/``, any link and any calibration."""
+        link = {"link": self.link.state()} if self.link.zeros else {}
+        return storage.nest("head", self.module.state_dict()) | link
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Restore what `state_dict` returned."""
         self.module.load_state_dict(storage.unnest("head", state))
         self.module.requires_grad_(False).eval()
+        self.links = [Link.from_state(state["link"]) if "link" in state else Link()]

@@ -1,6 +1,7 @@
 """A final head that is a torch network: the built-in MLP, or a user's own module."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from flwr_vfl.heads.head import Examples, Head, fit_head, head_inputs, mlp_head
 from flwr_vfl.models.passes import check_trainable, forward_frozen, output_width
 
 _BUILT_IN = {"mlp": mlp_head, "additive": None}
+_CALIBRATION = ("rescaling", "top", "ceiling", "shift")
 
 
 class NetworkHead(FinalHead):
@@ -33,9 +35,18 @@ class NetworkHead(FinalHead):
             )
         check_trainable(self.module, "head")
 
-    def fit(self, train: Examples, validation: Examples, generator: torch.Generator) -> None:
-        """Fit the module."""
-        fit_head(self.module, self.task, train, validation, generator)
+    def _fit(self, train: Examples, validation: Examples, generator: torch.Generator) -> None:
+        link, self._calibration = self.link, {}
+        fit_head(self.module, replace(self.task, link=link), train, validation, generator)
+        if link.zeros:
+            scores = forward_frozen(
+                self.module, *head_inputs(self.module, train.features, train.mask)
+            )
+            if link.is_log:
+                # Beyond its training rows a network goes on straight, which a log link explodes.
+                self._calibration["ceiling"] = (2 * link.relative(train.targets).amax(0)).log()
+                scores = scores.minimum(self._calibration["ceiling"])
+            self._calibration["shift"] = link.balance(scores, train.targets, train.weights)
 
     def calibrate(self, known: Examples, is_validation: Tensor) -> Tensor | None:
         """Rescale the logits, and for two classes flatten the highest of them."""
@@ -58,7 +69,11 @@ class NetworkHead(FinalHead):
             scores = rescale(scores, self._calibration["rescaling"])
         if "top" in self._calibration:
             scores = flatten_top(scores, self._calibration["top"])
-        return torch.where(nobody[:, None], baseline, scores)
+        if "ceiling" in self._calibration:
+            scores = scores.minimum(self._calibration["ceiling"])
+        if "shift" in self._calibration:
+            scores = scores + self._calibration["shift"]
+        return torch.where(nobody[:, None], baseline, self.link.values(scores))
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return the module's weights under ``head/``, and any calibration."""
@@ -67,4 +82,4 @@ class NetworkHead(FinalHead):
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Restore what `state_dict` returned."""
         super().load_state_dict(state)
-        self._calibration = {key: state[key] for key in ("rescaling", "top") if key in state}
+        self._calibration = {key: state[key] for key in _CALIBRATION if key in state}

@@ -1,5 +1,7 @@
 """A scorecard's final head, in which each party adds points."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -27,9 +29,13 @@ class PointsHead(FinalHead):
             trusted=plan.trusted,
         ).to(like)
 
-    def fit(self, train: Examples, validation: Examples, generator: torch.Generator) -> None:
-        """Fit each party's table of points."""
-        self.module.fit(train, validation, generator, calibrate=True)
+    def _fit(self, train: Examples, validation: Examples, generator: torch.Generator) -> None:
+        module = self.module
+        module.task = replace(self.task, link=self.link)
+        module.fit(train, validation, generator, calibrate=True)
+        if self.link.zeros:
+            scores = forward_frozen(module, *head_inputs(module, train.features, train.mask))
+            module.base += self.link.balance(scores, train.targets, train.weights)
 
     def calibrate(self, known: Examples, is_validation: Tensor) -> Tensor | None:
         """Shift the base points. A slope would carry the parties' points past their bounds."""
@@ -41,8 +47,8 @@ class PointsHead(FinalHead):
         return rescaling
 
     def scores(self, features: Tensor, mask: Tensor, nobody: Tensor, baseline: Tensor) -> Tensor:
-        """Return the sum of the points. Absence has points too, so no baseline is needed."""
-        return self.module.forward(features, mask)
+        """Return the sum of the points, through the link. Absence has points too."""
+        return self.link.values(self.module.forward(features, mask))
 
     @property
     def base(self) -> Tensor:
@@ -59,4 +65,8 @@ class PointsHead(FinalHead):
         """Return the range of `scores` with the liars at the ends of their tables."""
         points, (fewest, most) = self.points(features, mask), self.module.ranges
         below, above = (points - fewest)[:, free], (most - points)[:, free]
-        return exact_interval(self.task, scores, below, above, liars)
+        if not self.link.zeros:
+            return exact_interval(self.task, scores, below, above, liars)
+        ends = exact_interval(self.task, self.base + points.sum(1), below, above, liars)
+        low, high = (self.link.values(end[:, None])[:, 0] for end in (ends.low, ends.high))
+        return replace(ends, low=low, high=high)

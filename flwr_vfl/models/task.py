@@ -2,12 +2,16 @@
 
 from collections.abc import Container
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 from torch import Tensor, nn
 
 Loss = Literal["logistic", "softmax", "squared"]
+LossName = Literal["squared", "poisson", "tweedie", "gamma"]
+
+_POWERS: dict[LossName, float] = {"squared": 0, "poisson": 1, "tweedie": 1.5, "gamma": 2}
+_LARGEST_LOG, _SMALLEST_SHARE = 30.0, 0.01
 
 LOSSES: dict[str, Loss] = {"binary": "logistic", "multiclass": "softmax", "regression": "squared"}
 HEADLINES = {"binary": "auc", "multiclass": "accuracy", "regression": "r2"}
@@ -27,16 +31,96 @@ def rows_of(values: Tensor | None, rows: Tensor | slice) -> Tensor | None:
 
 
 @dataclass(frozen=True)
+class Link:
+    """A regression's loss, with the link from a head's scores to the predicted values.
+
+    Under the squared error, a score is the standardised value itself. Under the Tweedie family's
+    deviances, it is the logarithm of the value over the target's mean.
+
+    Attributes
+    ----------
+    zeros : tuple of float
+        What 0 is standardised to, for each target that is never negative, and else minus infinity.
+        Empty if no target has such a floor.
+    """
+
+    loss: LossName = "squared"
+    zeros: tuple[float, ...] = ()
+
+    @property
+    def power(self) -> float:
+        """A row's variance grows as this power of its mean."""
+        return _POWERS[self.loss]
+
+    @property
+    def is_log(self) -> bool:
+        """Whether scores are logarithms, so that the parties' points multiply."""
+        return self.loss != "squared"
+
+    def values(self, scores: Tensor) -> Tensor:
+        """Return the standardised values ``[rows, targets]`` that `scores` predict."""
+        if not self.zeros:
+            return scores
+        zeros = scores.new_tensor(self.zeros[: scores.shape[1]])
+        if self.is_log:
+            return -zeros * scores.clamp_max(_LARGEST_LOG).expm1()
+        return scores.maximum(zeros)
+
+    def relative(self, values: Tensor) -> Tensor:
+        """Return standardised `values` as multiples of the mean. Every target must have a floor."""
+        return (1 - values / values.new_tensor(self.zeros)).clamp_min(0)
+
+    def losses(self, scores: Tensor, targets: Tensor) -> Tensor:
+        """Return each row's squared error, or half its deviance less a term of the target alone."""
+        if not self.is_log:
+            return (scores - targets).square().mean(1)
+        scores = scores.clamp(-_LARGEST_LOG, _LARGEST_LOG)
+        mean, target = (
+            (k * scores).expm1() / k if k else scores for k in (2 - self.power, 1 - self.power)
+        )
+        return (mean - self.relative(targets) * target).mean(1)
+
+    def misfit(self, values: Tensor, targets: Tensor, weights: Tensor | None) -> float:
+        """Return the figure by which links are compared: the Poisson loss of their `values`.
+
+        The squared error would be decided by a few large rows, and overlook a price of 0.
+        """
+        logs = self.relative(values.double()).clamp_min(_SMALLEST_SHARE).log()
+        return float(weighted_mean(Link("poisson", self.zeros).losses(logs, targets), weights))
+
+    def balance(self, scores: Tensor, targets: Tensor, weights: Tensor | None) -> Tensor:
+        """Return the shift ``[targets]`` of `scores` after which the values have the true total."""
+        total = weighted_mean(targets.double(), weights)
+        shift = torch.zeros_like(total)
+        for halvings in range(24):
+            excess = weighted_mean(self.values(scores.double() + shift), weights) - total
+            shift -= excess.sign() / 2**halvings
+        return shift.to(scores)
+
+    def state(self) -> Tensor:
+        """Return the power, and then the zeros."""
+        return torch.tensor([self.power, *self.zeros], dtype=torch.float64)
+
+    @classmethod
+    def from_state(cls, state: Tensor) -> Self:
+        """Undo `state`."""
+        power, *zeros = state.tolist()
+        return cls(next(loss for loss in _POWERS if _POWERS[loss] == power), tuple(zeros))
+
+
+@dataclass(frozen=True)
 class Task:
     """A prediction task. Scores are ``[rows, outputs]``: a logit per class, or a value per target.
 
     Targets are class numbers ``[rows]``, with 1 the positive class of a binary task, or
     standardised values ``[rows, outputs]``. Sample weights are ``[rows]``, or None for equal ones.
+    Only a head that is being fitted has scores on the scale of a `link`. A model's have passed it.
     """
 
     kind: Literal["binary", "multiclass", "regression"]
     outputs: int
     threshold: float = 0.5
+    link: Link = Link()
 
     @property
     def is_regression(self) -> bool:
@@ -48,9 +132,9 @@ class Task:
         return HEADLINES[self.kind] if HEADLINES[self.kind] in measured else "accuracy"
 
     def losses(self, scores: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
-        """Return each row's cross-entropy or mean squared error, times its weight."""
+        """Return each row's cross-entropy or its link's loss, times its weight."""
         if self.is_regression:
-            losses = (scores - targets).square().mean(1)
+            losses = self.link.losses(scores, targets)
         else:
             losses = nn.functional.cross_entropy(scores, targets, reduction="none")
         return losses if weights is None else losses * weights

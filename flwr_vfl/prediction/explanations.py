@@ -17,7 +17,7 @@ _MOST_REASONS = 4
 
 @dataclass
 class Explanation:
-    """Points that sum to the log-odds of the probability, or to the standardised first target.
+    """Points that sum to the log-odds of the probability, or to the first target's score.
 
     Attributes
     ----------

@@ -37,9 +37,12 @@ def finalize(
     head, is_fitted = state.head if is_whole else state.fresh_head(parties), False
     # The head that trained the parties is the model only if it saw what the model will see.
     saw_the_same = not plan.pipeline.changes_features and plan.settings.label_epsilon is None
-    if isinstance(team, HeadTeam) and team.head is head.module and saw_the_same:
+    # It was trained on squared errors, which serve an amount only if that is never 0.
+    is_suited = not rows.links[0].is_log and rows.links[-1].loss != "tweedie"
+    if isinstance(team, HeadTeam) and team.head is head.module and saw_the_same and is_suited:
         head, is_fitted = copy.deepcopy(head), True
         head.module.load_state_dict(team.best_weights)
+    head.links = rows.links
     manifest = Manifest(
         model=plan.model,
         digest=plan.digest,
@@ -66,6 +69,8 @@ def finalize(
     evaluation.add_groups(rows.labels, plan.settings.columns)
     evaluation.save(plan.folder)
     context.notes += warnings
+    if rows.task.is_regression:
+        scores["loss"] = head.link.loss
     return model, _metrics(state, data, context, scores)
 
 

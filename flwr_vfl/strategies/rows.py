@@ -6,10 +6,11 @@ import numpy as np
 import torch
 
 from flwr_vfl.data.labels.reading import Labels
-from flwr_vfl.data.labels.splitting import TRAIN, split_by_date, split_by_id
+from flwr_vfl.data.labels.splitting import TEST, TRAIN, split_by_date, split_by_id
 from flwr_vfl.errors import InputError
+from flwr_vfl.heads.links import candidate_links
 from flwr_vfl.model_settings import StrategySettings
-from flwr_vfl.models.task import Task
+from flwr_vfl.models.task import Link, Task
 from flwr_vfl.privacy.binned_response import binned_response
 from flwr_vfl.privacy.randomized_response import flip_labels
 from flwr_vfl.randomness import derive_key
@@ -28,6 +29,8 @@ class JobRows:
     training_targets : Tensor
         The targets that the parties are trained against. Under label protection they are flipped,
         and nothing a party can see may depend on any others.
+    links : list
+        For the final head to choose from. They depend on the labels, so no party may learn of them.
     weights : Tensor, optional
         ``[rows]``, with a mean of 1 over the training rows that have any. None without `weight`.
     training_weights : Tensor, optional
@@ -63,12 +66,14 @@ class JobRows:
             weights = torch.from_numpy(relative / relative[learnt].mean())
             self.weights = weights.to(getattr(torch, settings.precision))
         self.training_weights = self.weights if settings.label_epsilon is None else None
-        self.scale = torch.zeros(0)
+        settings.check_task(target.kind)
+        self.scale, self.links = torch.zeros(0), [Link()]
         self.targets, self.training_targets = torch.tensor(values), torch.tensor(training_targets)
         if self.task.is_regression:
             train = self.targets[learnt]
             spread = train.std(0, correction=0)
             self.scale = torch.stack([train.mean(0), torch.where(spread > 0, spread, 1)])
+            self.links = self._links(settings, self.targets[(split != TEST) & labels.counted])
             standard = (self.targets - self.scale[0]) / self.scale[1]
             self.targets = self.training_targets = standard.to(getattr(torch, settings.precision))
             if settings.label_epsilon is not None:
@@ -84,6 +89,13 @@ class JobRows:
         if self.labels.features is not None:
             digest.update(self.labels.features.digest().encode())
         return digest.hexdigest()
+
+    def _links(self, settings: StrategySettings, values: torch.Tensor) -> list[Link]:
+        wanted = None if settings.loss == "auto" else settings.loss
+        # A user's own head gives values, unless the user says otherwise.
+        if settings.head.use not in ("mlp", "additive"):
+            wanted = wanted or "squared"
+        return candidate_links(wanted, values, self.scale, self.labels.target.columns)
 
     def _flipped(self, settings: StrategySettings, secret: bytes) -> np.ndarray:
         values, epsilon = self.labels.values, settings.label_epsilon

@@ -32,6 +32,10 @@ def test_a_model_predicts_as_it_did(stores, version, case):
     expected = pd.DataFrame(recorded(stores, case)["predictions"])
     frame = predict_case(case, stores / "data", stores / case)
     assert frame.pop("failed").eq("").all()
+    if "multiclass" in case:
+        added = frame.filter(like="probability_")
+        np.testing.assert_allclose(added.max(axis=1), expected["probability"], atol=1e-4)
+        frame = frame.drop(columns=added.columns)
     pd.testing.assert_frame_equal(frame, expected, check_dtype=False, rtol=1e-4, atol=1e-4)
 
 

@@ -35,7 +35,7 @@ def audit_performance(results: Results, group_columns: Sequence[str]) -> Section
             drawn["ranking"] = charts.ranking_chart(scored)
     elif target.kind == "multiclass":
         findings["confidences"] = tables.confidences(scored)
-        findings["classes"] = tables.classes(scored, list(target.classes))
+        findings["classes"] = scored.by_class(target.classes)
     if len(history := metrics.get("history", [])) > 1 and history[0]["teams"]:
         drawn["history"] = charts.history_chart(history)
     html = render(

@@ -63,25 +63,6 @@ def confidences(scored: Scored) -> list[Line]:
     ]
 
 
-def classes(scored: Scored, names: list[str]) -> list[Line]:
-    """Return each class's recall and precision, lowest recall first."""
-    truth, decided, weight = scored.truth, scored.decided, scored.weight
-    lines: list[Line] = []
-    for index in np.unique(truth):
-        own = truth == index
-        mistakes = np.bincount(decided, weight * (own & (decided != index)))
-        lines.append(
-            {
-                "class": names[index],
-                "rows": int(own.sum()),
-                "recall": _mean(decided == index, weight * own),
-                "precision": _mean(own, weight * (decided == index)),
-                "taken_for": names[mistakes.argmax()] if mistakes.any() else None,
-            }
-        )
-    return sorted(lines, key=lambda line: line["recall"])
-
-
 def groups(scored: Scored, column: Groups, metric: str) -> list[Line]:
     """Return each group's `metric` and rates. A group that is too small has only its size."""
     lines = []

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from flwr_vfl.audit.section import Verdict
+from flwr_vfl.evaluation.diagnostics import ranks_rows
 from flwr_vfl.evaluation.statistics import CALIBRATION_BINS, Scored
 from flwr_vfl.models.task import METRIC_NAMES
 
@@ -19,7 +20,13 @@ def verdicts(findings: dict[str, Any], scored: Scored) -> Iterator[Verdict]:
     metric, guess = findings["metric"], findings["guessing"]
     score, label = findings["statistics"][metric], METRIC_NAMES[metric]
     low = findings["intervals"].get(metric, [score])[0]
-    if low <= guess:
+    if low <= guess and ranks_rows(scored):
+        yield Verdict(
+            "caution",
+            f"The model ranks the rows better than chance, though its {label} of {score:.3f} is "
+            f"not shown to beat guessing's {guess:.3f}. Use its order, or add rows.",
+        )
+    elif low <= guess:
         yield Verdict(
             "bad",
             f"The model is not shown to beat guessing: {label} {score:.3f} against {guess:.3f}. "
