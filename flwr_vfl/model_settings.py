@@ -116,6 +116,16 @@ class StrategySettings(LabelOptions, LearnerSettings, ScheduleSettings, Connecti
         if self.threshold != 0.5 and kind != "binary":
             raise InputError(f"'threshold' is for binary tasks, and this one is {kind}. Remove it.")
 
+    def check_monotone(self, side: LearnerSettings, name: str) -> None:
+        """Refuse a side's ``monotone`` if the prediction would not keep to it."""
+        if side.monotone and not (
+            self.head_kind.has_points and SCHEDULES[self.schedule].sends_scores
+        ):
+            raise InputError(
+                f"'{name}' sets 'monotone', and only a scorecard's predictions keep to that. Set "
+                "scorecard = true with the one-shot schedule, or leave it out."
+            )
+
     def stored(self) -> dict[str, Any]:
         """Return these settings as JSON."""
         return self.model_dump(mode="json", include=set(StrategySettings.model_fields))

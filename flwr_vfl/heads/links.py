@@ -12,7 +12,10 @@ from flwr_vfl.models.task import Link, LossName
 def candidate_links(
     wanted: LossName | None, values: Tensor, scale: Tensor, names: Sequence[str]
 ) -> list[Link]:
-    """Return the link that is `wanted`, or else all that suit the targets, the identity first.
+    """Return the link that is `wanted`, or else the identity and for amounts the Poisson loss.
+
+    That loss estimates any amount's mean. The gamma and Tweedie losses care less for errors on
+    large amounts, and so overshoot them.
 
     Parameters
     ----------
@@ -33,5 +36,5 @@ def candidate_links(
         )
     losses: list[LossName] = [wanted or "squared"]
     if wanted is None and is_amount.all():
-        losses += ["poisson", "gamma" if (lowest > 0).all() else "tweedie"]
+        losses += ["poisson"]
     return [Link(loss, zeros if is_amount.any() else ()) for loss in losses]

@@ -1,9 +1,9 @@
 """Boosted trees from LightGBM, stored in its text format."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import lightgbm
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,22 +12,24 @@ from flwr_vfl.data.features.layout import Column
 from flwr_vfl.data.names import Names
 from flwr_vfl.errors import InputError
 from flwr_vfl.learners.estimator import Estimator, Floats, Problem
+from flwr_vfl.learners.tree_parameters import lightgbm, main_parameters
 from flwr_vfl.store import storage
 
 _RATE, _MOST_ROUNDS, _PATIENCE = 0.1, 400, 15
 _OBJECTIVES = {"logistic": "binary", "softmax": "multiclass", "squared": "regression"}
 _DETERMINISTIC = {"deterministic": True, "force_col_wise": True, "verbosity": -1}
+_THREADS = re.compile(r"\[num_threads: -?\d+\]\n")
 
 
 class BoostedTrees(Estimator):
-    """Trees on the table's columns, with categories and missing values as LightGBM's own.
+    """Trees on each column's quantities, and on its identities as LightGBM's categories.
 
     Parameters
     ----------
     monotone : mapping
         By column, 1 if the score may only rise with it, and -1 if it may only fall.
     **parameters
-        LightGBM's, in place of ours.
+        LightGBM's, in place of ours. They are checked by `fit`, so that a stored model loads.
     """
 
     def __init__(
@@ -45,6 +47,7 @@ class BoostedTrees(Estimator):
                 )
         self._signs = [signs.get(column.name, 0) for column in columns]
         self._boosters: list[lightgbm.Booster] = []
+        self._has_both_readings = True
 
     def fit(self, train: Problem, held_out: Problem) -> None:
         """Boost until the loss of `held_out` stops falling."""
@@ -54,6 +57,7 @@ class BoostedTrees(Estimator):
             )
         outputs = range(train.targets.shape[1])
         groups = [slice(i, i + 1) for i in outputs] if train.loss == "squared" else [slice(None)]
+        self._has_both_readings = True
         self._boosters = [self._boost(train, held_out, group) for group in groups]
 
     def predict(self, inputs: Floats) -> Floats:
@@ -63,15 +67,19 @@ class BoostedTrees(Estimator):
     def contributions(self, inputs: Floats) -> Floats:
         """Return TreeSHAP values, ``[rows, outputs, columns]``."""
         values = np.hstack(self._raw(inputs, pred_contrib=True))
-        return values.reshape(len(inputs), -1, len(self._columns) + 1)[:, :, :-1]
+        sizes = [part.shape[1] for pair in self._readings(inputs[:1]) for part in pair]
+        values = values.reshape(len(inputs), -1, sum(sizes) + 1)[:, :, :-1]
+        return np.add.reduceat(values, np.cumsum([0, *sizes])[:-1:2], axis=2)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Return the boosters as text."""
-        return {"boosters": storage.pack_json([b.model_to_string() for b in self._boosters])}
+        """Return the boosters as text, without the one line that depends on the machine."""
+        texts = [_THREADS.sub("", booster.model_to_string()) for booster in self._boosters]
+        mark = {"readings": torch.tensor(2)} if self._has_both_readings else {}
+        return {"boosters": storage.pack_json(texts)} | mark
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Restore what `state_dict` returned."""
-        texts = storage.unpack_json(state["boosters"])
+        texts, self._has_both_readings = storage.unpack_json(state["boosters"]), "readings" in state
         self._boosters = [lightgbm.Booster(model_str=text) for text in texts]
 
     def _boost(self, train: Problem, held_out: Problem, outputs: slice) -> lightgbm.Booster:
@@ -83,20 +91,21 @@ class BoostedTrees(Estimator):
                 reference,
                 rows.weights,
                 init_score=offset if rows.loss == "softmax" else offset[:, 0],
-                categorical_feature=[i for i, c in enumerate(self._columns) if c.is_category],
+                categorical_feature=np.flatnonzero(is_identity).tolist(),
             )
 
-        data, stop = dataset(train, None), lightgbm.early_stopping(_PATIENCE, verbose=False)
-        settings, rounds = self._settings(train)
+        sizes = [part.shape[1] for pair in self._readings(train.inputs[:1]) for part in pair]
+        is_identity = np.repeat([False, True] * len(self._columns), sizes)
+        signs = np.repeat([[sign, 0] for sign in self._signs], sizes).tolist()
+        settings = self._settings(train) | {"monotone_constraints": signs if any(signs) else []}
+        data = dataset(train, None)
         try:
-            return lightgbm.train(
-                settings, data, rounds, [dataset(held_out, data)], callbacks=[stop]
-            )
-        except lightgbm.basic.LightGBMError as error:
+            return lightgbm.train(settings, data, valid_sets=[dataset(held_out, data)])
+        except (lightgbm.basic.LightGBMError, TypeError, ValueError) as error:
             raise InputError(f"LightGBM refused: {error} Check the learner's settings.") from error
 
-    def _settings(self, train: Problem) -> tuple[dict[str, Any], int]:
-        """Return LightGBM's parameters, and the most rounds."""
+    def _settings(self, train: Problem) -> dict[str, Any]:
+        given = main_parameters(self._parameters)
         rows, is_value = len(train.inputs), train.loss == "squared"
         # A leaf must be small enough to hold a part of the rarest class alone.
         counts = np.concatenate([train.targets.sum(0), (1 - train.targets).sum(0)])
@@ -105,15 +114,25 @@ class BoostedTrees(Estimator):
         # With many rows of every class, fewer and longer steps lose little and save most of the
         # time. A rare class needs short ones.
         step = float(np.clip(min(rows, 2 * rarest) / 60_000, 1, 2.5))
-        rounds = _MOST_ROUNDS if "learning_rate" in self._parameters else round(_MOST_ROUNDS / step)
+        weighted = np.concatenate(
+            [train.weights @ part for part in (train.targets, 1 - train.targets)]
+        )
+        rarity = max(
+            rows / rarest, train.weights.sum() / weighted[weighted > 0].min(initial=np.inf)
+        )
+        most_identities = max(1, *(column.identity_count for column in self._columns))
         defaults = {
+            "num_iterations": round(_MOST_ROUNDS / (1 if "learning_rate" in given else step)),
+            "early_stopping_round": _PATIENCE,
             "learning_rate": _RATE * step,
             "num_leaves": 31 if is_value else 12,
             "min_data_in_leaf": leaf,
             "min_data_per_group": leaf,
+            # LightGBM never splits on a category with fewer rows than this.
+            "cat_smooth": float(np.clip(rows / most_identities / 3, 1, 10)),
             "min_data_in_bin": 1,
             # A heavy tail, or a rare class, needs bins of its own.
-            "max_bin": 1023 if is_value else int(np.clip(10 * rows / rarest, 255, 2047)),
+            "max_bin": 1023 if is_value else int(np.clip(10 * rarity, 255, 2047)),
             "lambda_l2": 0 if is_value else min(5, rows / 200),
             "feature_fraction_bynode": 0.8,
             "seed": train.seed,
@@ -121,10 +140,9 @@ class BoostedTrees(Estimator):
         fixed = {
             "objective": _OBJECTIVES[train.loss],
             "num_class": train.targets.shape[1] if train.loss == "softmax" else 1,
-            "monotone_constraints": self._signs if any(self._signs) else [],
             "num_threads": torch.get_num_threads(),
         }
-        return defaults | self._parameters | fixed | _DETERMINISTIC, rounds
+        return defaults | given | fixed | _DETERMINISTIC
 
     def _raw(self, inputs: Floats, **kind: Any) -> list[Floats]:
         table, threads = self._table(inputs), torch.get_num_threads()
@@ -132,13 +150,25 @@ class BoostedTrees(Estimator):
         return [np.asarray(part).reshape(len(inputs), -1) for part in parts]
 
     def _table(self, inputs: Floats) -> Floats:
-        """Return one value per column: a category's number, or NaN where it is missing."""
+        return np.hstack([p for pair in self._readings(inputs) for p in pair], dtype=np.float32)
+
+    def _readings(self, inputs: Floats) -> Iterator[tuple[Floats, Floats]]:
+        """Yield each column's quantities and identities, ``[rows, any]`` and ``[rows, 0 or 1]``.
+
+        Stored trees of format 2 have one of the two. Both are NaN where there is none.
+        """
         features = inputs.reshape(len(inputs), -1)
-        table = np.empty((len(inputs), len(self._columns)), np.float32)
-        for index, column in enumerate(self._columns):
-            if column.is_category:
-                identities = column.identities(features)
-                table[:, index] = np.where(identities < 0, np.nan, identities)
-            else:
-                table[:, index] = column.quantities(features)[:, 0]
-        return table
+        for column, sign in zip(self._columns, self._signs, strict=True):
+            values, codes = column.quantities(features), features[:, :0]
+            if sign or not self._has_both_readings:
+                values = values[:, :1]
+            # Blanks alone need no identity, since LightGBM keeps NaN apart.
+            has_identities = self._has_both_readings and column.identity_count > min(
+                column.flags, 1
+            )
+            if column.is_category or has_identities:
+                found = column.identities(features)[:, None]
+                # A value of a monotone column must count by its order alone.
+                is_known = (found >= 0) & (np.isnan(values) if sign else True)
+                codes = np.where(is_known, found, np.nan).astype(np.float32)
+            yield values, codes

@@ -130,6 +130,8 @@ def secret_of(job: Job, *side: str) -> bytes | None:
 
 def strategy_of(job: Job) -> VerticalStrategy:
     """Return the label holder's strategy, whose store is ``out/server``."""
+    for name, party in job.parties.items():
+        job.check_monotone(party, name)
     store, secret = JobFolder(job.out).holder, secret_of(job, "server")
     if secret is not None and storage.keep_secret(store.secret, secret) != secret:
         raise InputError(

@@ -38,7 +38,8 @@ def finalize(
     # The head that trained the parties is the model only if it saw what the model will see.
     saw_the_same = not plan.pipeline.changes_features and plan.settings.label_epsilon is None
     # It was trained on squared errors, which serve an amount only if that is never 0.
-    is_suited = not rows.links[0].is_log and rows.links[-1].loss != "tweedie"
+    has_zeros = len(rows.links) > 1 and 0 in rows.labels.values[rows.split.numpy() == TRAIN]
+    is_suited = not (rows.links[0].is_log or has_zeros)
     if isinstance(team, HeadTeam) and team.head is head.module and saw_the_same and is_suited:
         head, is_fitted = copy.deepcopy(head), True
         head.module.load_state_dict(team.best_weights)

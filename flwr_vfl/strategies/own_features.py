@@ -82,6 +82,7 @@ def _preprocessor(plan: TrainingPlan, table: Table, train: Rows) -> Preprocessor
         return Preprocessor.from_state(plan.preprocessing)
     if plan.format < 3:
         return old_preprocessor(table, train, plan.settings, plan.format)
+    plan.settings.check_monotone(plan.settings, OWN_FEATURES)
     try:
         return Preprocessor.fit(table, train, plan.settings)
     except NoFeaturesError:

@@ -138,7 +138,7 @@ def _classes(
 ) -> tuple[Target, NDArray[np.int64]]:
     text, codes = cells.distinct(table.columns[name].take(rows))
     text = _merged(text, table, name, options.merge_labels)
-    keys = _class_keys(text)
+    keys = class_keys(text)
     spellings: dict[str, Counter[str]] = {}
     for key, word, count in zip(keys, text.to_pylist(), np.bincount(codes), strict=True):
         spellings.setdefault(key, Counter())[word.strip()] += int(count)
@@ -169,8 +169,8 @@ def _merged(text: cells.Text, table: Table, name: str, merges: dict[str, str]) -
     return pa.array([merges.get(word, word) for word in words], text.type)
 
 
-def _class_keys(text: cells.Text) -> list[str]:
-    # Letter width, a final full stop and a hyphen for a space make no other class.
+def class_keys(text: cells.Text) -> list[str]:
+    """Return each cell's class. Letter width, a final stop or a hyphen for a space is no other."""
     words = [unicodedata.normalize("NFKC", word).strip() for word in text.to_pylist()]
     words = [_JOINT.sub(" ", re.sub(r"(?<=\w)[.。]$", "", word)) for word in words]
     keys = cells.category_keys(pa.array(words, pa.string()))
@@ -205,7 +205,7 @@ def _check_classes(
 
 
 def _find_positive(table: Table, name: str, wanted: str, shown: dict[str, str]) -> str:
-    key = _class_keys(pa.array([wanted]))[0]
+    key = class_keys(pa.array([wanted]))[0]
     if key in shown:
         return key
     # TOML's `true` and the number 1 also name "yes".
