@@ -26,7 +26,9 @@ from flwr_vfl.monitoring.stability import (
 from flwr_vfl.store import storage
 
 _MOST_ROWS = 20_000
-_MOST_FEATURES = 1000
+_MOST_SERIES = 1000
+# Of a wide column's features, such as a text's. Its value comes first, and its flags last.
+_AT_EACH_END = 16
 _MOST_COMPONENTS = 16
 _MOST_SCORES = 3
 # Of the largest. Weaker components are mostly rounding.
@@ -73,22 +75,31 @@ class ColumnReference:
     histograms: Histograms
 
     @classmethod
-    def fit(cls, inputs: Array, names: Sequence[str]) -> Self | None:
+    def fit(
+        cls, inputs: Array, names: Sequence[str], row_weights: Array | None = None
+    ) -> Self | None:
         """Describe `inputs` ``[rows, features]``, given each feature's column. Images give None."""
         if inputs.ndim != 2 or not len(inputs):
             return None
-        inputs, names = inputs[_some(len(inputs)), :_MOST_FEATURES], names[:_MOST_FEATURES]
-        starts, weights = [], np.ones(len(names), np.float32)
+        inputs, starts = inputs[some := _some(len(inputs))], list[int]()
+        weights = np.zeros(len(names), np.float32)
         for _, group in groupby(range(len(names)), names.__getitem__):
+            if len(starts) >= _MOST_SERIES:
+                break
             features = list(group)
             block = inputs[:, features]
             if np.isin(block, (0, 1)).all() and (block.sum(1) <= 1).all():
                 # The rarest categories share the number 0 with those that training did not see.
                 rank = np.argsort(np.argsort(-block.sum(0), kind="stable"))
-                weights[features], features = np.maximum(MAX_BINS - 1 - rank, 0), features[:1]
-            starts += features
-        values = np.add.reduceat(inputs * weights, starts, axis=1)
-        histograms = Histograms.fit(values, np.zeros(len(values), bool))
+                weights[features], own = np.maximum(MAX_BINS - 1 - rank, 0), features[:1]
+            else:
+                own = sorted({*features[:_AT_EACH_END], *features[-_AT_EACH_END:]})
+                weights[own] = 1
+            starts += own
+        weights = weights[: features[-1] + 1]
+        values = np.add.reduceat(inputs[:, : len(weights)] * weights, starts, axis=1)
+        row_weights = None if row_weights is None else row_weights[some]
+        histograms = Histograms.fit(values, np.zeros(len(values), bool), row_weights)
         return cls([names[start] for start in starts], np.array(starts), weights, histograms)
 
     def tally(self, inputs: Array) -> Array:
@@ -141,7 +152,12 @@ class PartyReference:
 
     @classmethod
     def fit(
-        cls, embeddings: Array, targets: Array, held_out: Array, presence: tuple[int, int]
+        cls,
+        embeddings: Array,
+        targets: Array,
+        held_out: Array,
+        presence: tuple[int, int],
+        weights: Array | None = None,
     ) -> Self:
         """Describe `embeddings` ``[rows, width]``, given `targets`: values or one-hot classes."""
         embeddings = embeddings.astype(float)
@@ -165,8 +181,8 @@ class PartyReference:
         train, rest = (clipped[rows].sum(0) / max(1, rows.sum()) for rows in (~held_out, held_out))
         distance = (train - rest) @ precision @ (train - rest)
         gap = gap_of(np.array([distance]), np.array([kept]), held_out)
-        histograms = Histograms.fit(components @ probes, held_out)
-        mean = clipped.mean(0)
+        histograms = Histograms.fit(components @ probes, held_out, weights)
+        mean = np.average(clipped, 0, weights)
         return cls(np.array(presence), centre, axes, probes, mean, precision, gap, histograms)
 
     def tally(self, embeddings: Array, held: Array) -> Array:

@@ -56,6 +56,12 @@ def limit(freedom: Array, rows: tuple[float, float], gap: Array, least: float) -
     return np.asarray(np.maximum(least, (np.sqrt(noise) + np.sqrt(gap)) ** 2))
 
 
+def as_rows(weights: Array) -> Array:
+    """Scale `weights` to sum to the number of equal rows that would be as informative."""
+    weights = weights.astype(float)
+    return np.asarray(weights * weights.sum() / np.square(weights).sum())
+
+
 def gap_of(index: Array, freedom: Array, held_out: Array) -> Array:
     """Return how much of the `index` between training and `held_out` rows is not sampling noise.
 
@@ -87,11 +93,15 @@ class Histograms:
     gap: Array
 
     @classmethod
-    def fit(cls, values: Array, held_out: Array) -> Self:
-        """Bin `values` ``[rows, series]`` by deciles, or by value where a series has few."""
+    def fit(cls, values: Array, held_out: Array, weights: Array | None = None) -> Self:
+        """Bin `values` ``[rows, series]`` by deciles, or by value where a series has few.
+
+        `weights` change the counts, and not the bins.
+        """
         edges = np.stack([_edges(series) for series in values.T])
         train, rest = _count(values[~held_out], edges), _count(values[held_out], edges)
-        return cls(edges, train + rest, gap_of(psi(train, rest), _freedom(edges), held_out))
+        counts = train + rest if weights is None else _count(values, edges, as_rows(weights))
+        return cls(edges, counts, gap_of(psi(train, rest), _freedom(edges), held_out))
 
     def count(self, values: Array) -> Array:
         """Return how many of `values` ``[rows, series]`` fall into each bin."""
@@ -114,9 +124,10 @@ def _edges(values: Array) -> Array:
     return edges
 
 
-def _count(values: Array, edges: Array) -> Array:
+def _count(values: Array, edges: Array, weights: Array | None = None) -> Array:
     bins = (values[:, :, None] > edges).sum(2, dtype=np.uint8) + MAX_BINS * np.arange(len(edges))
-    return np.bincount(bins.ravel(), minlength=MAX_BINS * len(edges)).reshape(-1, MAX_BINS)
+    each = None if weights is None else weights.repeat(len(edges))
+    return np.bincount(bins.ravel(), each, MAX_BINS * len(edges)).reshape(-1, MAX_BINS)
 
 
 def _freedom(edges: Array) -> Array:

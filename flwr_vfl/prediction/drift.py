@@ -1,13 +1,13 @@
 """The label holder's check for drift: its references, and its warnings."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from flwr_vfl.data.labels.splitting import TEST, VALIDATION
+from flwr_vfl.data.labels.splitting import TEST, TRAIN
 from flwr_vfl.data.names import listing
 from flwr_vfl.errors import InputError
 from flwr_vfl.log import logger
@@ -19,7 +19,7 @@ from flwr_vfl.monitoring.references import (
     Shift,
     load_references,
 )
-from flwr_vfl.monitoring.stability import Array
+from flwr_vfl.monitoring.stability import Array, as_rows
 from flwr_vfl.prediction.embedded import Embedded
 from flwr_vfl.store import storage
 from flwr_vfl.store.layout import HolderModelFiles
@@ -27,32 +27,50 @@ from flwr_vfl.transport.rows import PartyRows
 
 Tallies = dict[str, Array]
 
-_ENOUGH_VALIDATION_ROWS = 1000
+# Weights may undo a sampling, or say which rows matter. New rows then resemble the weighted rows,
+# or the plain ones. So a source has a second reference, with the same bins, under this suffix.
+_WEIGHTED = "|weighted"
+_FEWEST_HELD_OUT = 50
 
 
 def references_from_sample(folder: Path, is_out_of_fold: bool = False) -> dict[str, Reference]:
-    """Return each party's reference, from a model's stored embeddings without the test rows.
+    """Return each party's references, from a model's stored embeddings.
 
-    Out-of-fold scores spread more than the folds' mean that new rows get, which would hide a shift.
-    The validation rows then serve alone, if there are enough.
+    Out-of-fold scores are not distributed as the folds' mean that new rows get. The held-out rows
+    then serve alone. No test row's label is used.
     """
     sample = Embedded.load_sample(folder, torch.device("cpu"))
-    sample = sample[sample.split != TEST]
+    sample = sample if is_out_of_fold else sample[sample.split != TEST]
     metrics = storage.load_json(HolderModelFiles(folder).metrics, "metrics")
-    targets = sample.targets
-    targets = targets if targets.is_floating_point() else torch.nn.functional.one_hot(targets)
+    targets, is_held_out = sample.targets, sample.split != TRAIN
+    targets = (targets if targets.is_floating_point() else nn.functional.one_hot(targets)).double()
+    targets[sample.split == TEST] = targets[sample.split != TEST].mean(0)
     # The sample has no row that nobody held.
-    asked = round(len(sample) * (1 + metrics["rows_held_by_nobody"] / metrics["rows"]))
+    asked = 1 + metrics["rows_held_by_nobody"] / metrics["rows"]
+    variants = (
+        {"": None} if sample.weights is None else {"": None, _WEIGHTED: sample.weights.numpy()}
+    )
     references: dict[str, Reference] = {}
     for (party, block), held in zip(sample.blocks.items(), sample.mask.T, strict=True):
-        if party != OWN_FEATURES and (count := int(held.sum())):
-            parts = block, targets.double(), (is_validation := sample.split == VALIDATION)
-            if is_out_of_fold and (held & is_validation).sum() >= _ENOUGH_VALIDATION_ROWS:
-                held = held & is_validation
-            embeddings, values, held_out = (part[held].numpy() for part in parts)
-            presence = count, asked - count
-            references[party] = PartyReference.fit(embeddings, values, held_out, presence)
+        is_enough = is_out_of_fold and (held & is_held_out).sum() >= _FEWEST_HELD_OUT
+        rows = (held & is_held_out if is_enough else held).numpy()
+        parts = block.numpy()[rows], targets.numpy()[rows], is_held_out.numpy()[rows]
+        for suffix, weights in variants.items() if party != OWN_FEATURES and rows.any() else ():
+            sizes = as_rows(np.ones(len(sample)) if weights is None else weights)
+            count = round(sizes[held.numpy()].sum())
+            presence = count, round(sizes.sum() * asked) - count
+            own = None if weights is None else weights[rows]
+            references[party + suffix] = PartyReference.fit(*parts, presence, own)
     return references
+
+
+def own_references(
+    inputs: Array, names: Sequence[str], weights: Array | None
+) -> dict[str, Reference]:
+    """Return the references of the label holder's own features, given its training rows."""
+    variants = {"": None} if weights is None else {"": None, _WEIGHTED: weights}
+    fitted = {suffix: ColumnReference.fit(inputs, names, own) for suffix, own in variants.items()}
+    return {OWN_FEATURES + suffix: own for suffix, own in fitted.items() if own}
 
 
 class DriftMonitor:
@@ -71,6 +89,8 @@ class DriftMonitor:
                 self._references = references_from_sample(folder)
         except InputError as error:
             logger.warning("The rows to score are not compared with the training's: %s", error)
+        second = [name for name in self._references if name.endswith(_WEIGHTED)]
+        self._weighted = {n.removesuffix(_WEIGHTED): self._references.pop(n) for n in second}
 
     @property
     def sources(self) -> list[str]:
@@ -92,7 +112,11 @@ class DriftMonitor:
 
     def compare(self, source: str, tally: Array) -> list[Shift]:
         """Return the shifts of one source, as far as its `tally` has enough rows."""
-        return self._references[source].compare(tally)
+        shifts = self._references[source].compare(tally)
+        if source not in self._weighted:
+            return shifts
+        others = {(s.kind, s.column): s for s in self._weighted[source].compare(tally)}
+        return [min(s, others[s.kind, s.column], key=lambda s: s.psi / s.limit) for s in shifts]
 
     def warnings(self, tallies: Tallies, suspects: Iterable[str] = ()) -> list[str]:
         """Return a warning for each drift. `suspects` is that column of the predictions."""

@@ -14,8 +14,8 @@ from flwr_vfl.evaluation.diagnostics import describe_checks
 from flwr_vfl.evaluation.summary import score_model
 from flwr_vfl.hooks.server import HookContext
 from flwr_vfl.model_settings import OWN_FEATURES
-from flwr_vfl.monitoring.references import ColumnReference, save_references
-from flwr_vfl.prediction.drift import references_from_sample
+from flwr_vfl.monitoring.references import save_references
+from flwr_vfl.prediction.drift import own_references, references_from_sample
 from flwr_vfl.prediction.embedded import Embedded
 from flwr_vfl.prediction.model import Manifest, ServerModel
 from flwr_vfl.protocol.messages import Embeddings
@@ -181,6 +181,7 @@ def write_references(state: TrainingState) -> None:
     if state.own:
         rows, names = state.own.schedule.rows, state.own.preprocessing
         inputs = rows.inputs[: rows.train_rows].cpu().numpy()
-        if own := ColumnReference.fit(inputs, Preprocessor.from_state(names).feature_names):
-            references[OWN_FEATURES] = own
+        job = state.plan.rows
+        weights = None if job.weights is None else job.weights[job.split == TRAIN].numpy()
+        references |= own_references(inputs, Preprocessor.from_state(names).feature_names, weights)
     save_references(state.plan.files.reference, references)

@@ -2,6 +2,8 @@
 
 import shutil
 
+import numpy as np
+import pandas as pd
 import pytest
 from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
@@ -99,9 +101,39 @@ def test_a_scorecard_is_compared_with_rows_that_were_scored_as_new_ones_are(tmp_
     labels, shares = KEYS["labels"][:1600], {"validation_share": 0.7, "test_share": 0.05}
     metrics = train(**KEYS | shares | {"labels": labels}, out=tmp_path, seed=0, scorecard=True)
     reference = load_references(tmp_path / "server/models/default/reference.safetensors")["bank"]
-    assert reference.histograms.counts[0].sum() == metrics["split"]["validation"]
+    assert reference.histograms.counts[0].sum() == 1600 - metrics["split"]["train"]
     predict(tmp_path, PARTIES, rows=ROWS[400:])
     assert not warned()
     far = PARTIES["bank"].assign(x1=lambda frame: frame["x1"] + 9, x0=lambda frame: frame["x0"] + 9)
     predict(tmp_path, PARTIES | {"bank": far}, rows=ROWS[400:])
     assert ["the scores of 'bank'" in text for text in warned()] == [True]
+
+
+@pytest.mark.parametrize("seed", [1, 7])
+def test_a_small_scorecard_does_not_warn_of_an_unchanged_population(tmp_path, warned, seed):
+    rng = np.random.default_rng(seed)
+    bank = pd.DataFrame({"id": range(6000), "u": rng.normal(size=6000), "v": rng.random(6000)})
+    labels = bank[["id"]].assign(y=rng.logistic(size=6000) < 0.4 * bank["u"] - 1)[:2000]
+    keys = {"scorecard": True, "seed": seed}
+    train(labels=labels, target="y", parties={"bank": bank}, out=tmp_path, **keys)
+    predict(tmp_path, {"bank": bank[2000:]})
+    assert not warned()
+    predict(tmp_path, {"bank": bank[2000:].assign(u=bank["u"] + 1)})
+    assert warned()
+
+
+def test_new_rows_may_resemble_the_weighted_rows_or_the_plain_ones(tmp_path, warned):
+    rng = np.random.default_rng(0)
+    x, own = rng.normal(size=(2, 30_000))
+    y = rng.logistic(size=30_000) < 1.5 * (x + own) - 5
+    bank = pd.DataFrame({"id": range(30_000), "x": x})
+    rows = bank[["id"]].assign(own=own)
+    kept = y | (rng.random(30_000) < 0.05)
+    labels = rows.assign(y=y, w=np.where(y, 1, 20))[kept]
+    keys = {"weight": "w", "scorecard": True, "seed": 0}
+    train(labels=labels, target="y", parties={"bank": bank}, out=tmp_path, **keys)
+    for batch in (rows[-3000:], rows[kept]):
+        predict(tmp_path, {"bank": bank}, rows=batch)
+    assert not warned()
+    predict(tmp_path, {"bank": bank.assign(x=x - 1)}, rows=rows[-3000:].assign(own=own[-3000:] - 1))
+    assert len(warned()) == 2

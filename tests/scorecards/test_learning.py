@@ -207,6 +207,7 @@ def test_weights_reach_the_parties_trees(tmp_path):
     [
         ({"scorecard": False, "max_influence": 0.1}, "needs --scorecard"),
         ({"party": {"monotone": {"x9": 1}}}, "x9"),
+        ({"party": {"monotone": {"x0": 1}}, "schedule": "epoch"}, "only a scorecard's"),
         ({"party": {"reason_codes": {"x9": "R"}}}, "x9"),
         ({"party": {"monotone": {"x0": 1}, "learner": "bottom"}}, "needs learner = 'trees'"),
         ({"schedule": "batch"}, "batch schedule"),
