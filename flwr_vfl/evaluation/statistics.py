@@ -138,7 +138,7 @@ class Scored:
                     "recall": hits / float(weight @ own),
                     "precision": hits / float(weight @ named) if named.any() else None,
                     "auc": _BINARY.measure(*ranked, self.weights).get("auc"),
-                    "taken_for": names[mistakes.argmax()] if mistakes.any() else None,
+                    "taken_for": names[int(mistakes.argmax())] if mistakes.any() else None,
                 }
             )
         return sorted(lines, key=lambda line: line["recall"])

@@ -105,11 +105,10 @@ def backfit(
 
     def derivatives(output: int, pressure: float = 0.0) -> tuple[Floats, Floats]:
         if task.link.is_log:
-            value = np.exp(scores[:, output])
+            value: Floats = np.exp(scores[:, output])
             errors, information = 1 - targets[:, output] / value, value ** (2 - task.link.power)
             dispersion = max(float(np.average(information * errors**2, weights=weights)), 1e-6)
-            precision = weights * information / dispersion
-            return precision * errors, precision
+            return weights * information * errors / dispersion, weights * information / dispersion
         if task.is_regression:
             errors = scores[:, output] - targets[:, output]
             precision = weights / max(float(np.average(errors**2, weights=weights)), 1e-6)

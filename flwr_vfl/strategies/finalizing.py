@@ -18,6 +18,7 @@ from flwr_vfl.monitoring.references import save_references
 from flwr_vfl.prediction.drift import own_references, references_from_sample
 from flwr_vfl.prediction.embedded import Embedded
 from flwr_vfl.prediction.model import Manifest, ServerModel
+from flwr_vfl.prediction.stand_ins import StandIns
 from flwr_vfl.protocol.messages import Embeddings
 from flwr_vfl.randomness import derive_generator, derive_key
 from flwr_vfl.schedules.team import HeadTeam
@@ -72,7 +73,10 @@ def finalize(
     context.notes += warnings
     if rows.task.is_regression:
         scores["loss"] = head.link.loss
-    return model, _metrics(state, data, context, scores)
+    metrics, stand_ins = _metrics(state, data, context, scores), StandIns(model, plan.folder)
+    for party in manifest.weights:
+        metrics["parties"][party] |= stand_ins.of_party(party)
+    return model, metrics
 
 
 def _gather(state: TrainingState, replies: Mapping[str, Embeddings]) -> Embedded:

@@ -62,10 +62,10 @@ def test_amounts_that_add_up_keep_the_identity(tmp_path):
 )
 def test_claims_are_never_priced_below_zero_and_add_up(tmp_path, keys):
     metrics = fit(tmp_path, CLAIMS, **keys)
-    prices = predict(tmp_path, NEW).prediction
+    prices = predict(tmp_path, PARTIES).prediction
     assert prices.min() >= 0
-    assert prices.mean() == pytest.approx(CLAIMS[2500:].mean(), rel=0.15)
-    assert r2_score(CLAIMS[2500:], prices) > 0.1
+    assert prices[:2500].mean() == pytest.approx(CLAIMS[:2500].mean(), rel=0.1)
+    assert r2_score(CLAIMS[2500:], prices[2500:]) > 0.1
     assert metrics["loss"] == keys.get("loss", metrics["loss"])
     assert not [note for note in metrics["notes"] if "guessing" in note]
 

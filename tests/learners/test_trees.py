@@ -41,7 +41,7 @@ def fitted(columns, inputs, log_odds, monotone=None, **settings):
 
 
 def stored_text(**settings):
-    x = np.random.default_rng(0).normal(size=(400, 1))
+    x = np.random.default_rng(0).normal(size=(1000, 1))
     trees = fitted([Column("x", 0, 1)], x, 3 * x[:, 0], **settings)
     return bytes(trees.state_dict()["boosters"]).decode()
 

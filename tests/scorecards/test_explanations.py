@@ -53,7 +53,7 @@ def test_a_neural_model_gives_the_same_columns_by_shapley_values(kind, tmp_path,
 
 @pytest.mark.slow
 def test_a_partner_releases_only_its_agreed_codes_and_can_look_up_its_columns(tmp_path, capsys):
-    keys = write(job("regression"), tmp_path)
+    keys = write(job("regression", 1500), tmp_path)
     coded = Party(data=keys["parties"]["a"], reason_codes={"x0": "R1 high|low", "x1": "R2"})
     parties = keys["parties"] | {"a": coded}
     train(**keys | {"parties": parties}, out=tmp_path / "m", scorecard=True, seed=0)

@@ -19,7 +19,7 @@ from flwr_vfl.data.values.repeats import find_repeats
 from flwr_vfl.data.values.units import without_units
 
 # In days: the year, the week and the day.
-PERIODS = (365.2425, 7.0, 1.0)
+PERIODS: tuple[float, ...] = (365.2425, 7.0, 1.0)
 # With more words than this among them, the numbers are codes too.
 _FEW_WORDS = 3
 

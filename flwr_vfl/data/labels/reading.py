@@ -111,7 +111,8 @@ def read_labels(source: object, options: LabelOptions, *, name: str = "the label
         groups, alone = text.to_numpy(zero_copy_only=False), cells.is_missing(text)
         groups[alone] = " " + table.ids[rows[alone]]
 
-    for column in options.columns:
+    # A log's own columns are checked when it is summarised.
+    for column in () if table.events else options.columns:
         if fold(column) not in map(fold, options.verbatim_columns) and names.find(column) is None:
             raise InputError(
                 f"{table.name}: 'columns' names {quote(column)}, and there is no such column. If "
@@ -123,7 +124,7 @@ def read_labels(source: object, options: LabelOptions, *, name: str = "the label
     notes = table.notes + leak_notes(own, target, values, ignored)
     if groups is None and split is None:
         notes += person_notes(own.columns | parts, target, values)
-    features = own if set(others) - ignored else None
+    features = own if table.events or set(others) - ignored else None
     read = target, values, split, features, own, unlabelled, notes
     return Labels(table.name, own.ids, own.written_ids, *read, weights, dates, groups, undated)
 

@@ -20,7 +20,7 @@ def old_labels(labels: Labels) -> Labels:
         for name, value in vars(labels).items()
         if isinstance(value, Table | np.ndarray)
     }
-    return replace(labels, **taken | {"undated": None})
+    return replace(replace(labels, **taken), undated=None)
 
 
 def old_split(
