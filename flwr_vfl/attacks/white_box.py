@@ -57,7 +57,7 @@ class Insider(PartyHook):
         ):
             blocks[party] = like.new_zeros(len(ids), width)
             if party in self.data:
-                mask[:, column], embeddings = self._embed(party, manifest.model, ids)
+                mask[:, column], embeddings = self._embed(party, manifest.half_of(party)[0], ids)
                 blocks[party][mask[:, column]] = embeddings.to(like)
         mask = mask.to(like.device)
         labels = model.task.decide(model.predict(blocks, mask).scores)

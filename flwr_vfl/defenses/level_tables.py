@@ -1,6 +1,6 @@
 """Hold each party to the few values that it sent in training, so that all can be tried."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -37,15 +37,14 @@ class LevelTables:
     tolerances: dict[str, Tensor] = field(default_factory=dict)
     strays: dict[str, Tensor] = field(default_factory=dict)
 
-    @classmethod
-    def fit(cls, blocks: Blocks, mask: Tensor, counts: Mapping[str, int]) -> Self:
+    def fit(self, blocks: Blocks, mask: Tensor, counts: Mapping[str, int]) -> Self:
         """Take each party's commonest values as its levels, as many as it declared in `counts`.
 
-        If a hook of the party's blurred most rows, they are cut into that many levels here.
+        If a hook of the party's blurred most rows, they are cut into that many levels here. A table
+        that is already there stays, since only the rows that its party trained on show every level.
         """
-        tables = cls()
         for (party, block), held in zip(blocks.items(), mask.T, strict=True):
-            if party not in counts or not held.any():
+            if party in self.values or party not in counts or not held.any():
                 continue
             rows = block[held]
             first, which = distinct_rows(rows)
@@ -56,9 +55,14 @@ class LevelTables:
                 values = fit_levels(rows, counts[party])
                 errors = (rows - values[nearest_level(rows, values)]).norm(dim=1).sort().values
                 tolerance = _ROOM_FOR_NOISE * errors[int(_COVERED * len(rows))]
-            tables.values[party], tables.tolerances[party] = values, tolerance
-            tables.strays[party] = len(rows) - kept
-        return tables
+            self.values[party], self.tolerances[party] = values, tolerance
+            self.strays[party] = len(rows) - kept
+        return self
+
+    def of(self, parties: Collection[str]) -> Self:
+        """Return the tables of these parties alone."""
+        kept = ({p: v for p, v in part.items() if p in parties} for part in vars(self).values())
+        return type(self)(*kept)
 
     def hold(self, blocks: Blocks, mask: Tensor, trusted: Sequence[str]) -> tuple[Blocks, Tensor]:
         """Return each untrusted block as its level, and the mask without those far from all."""

@@ -51,6 +51,8 @@ class Manifest:
         The class name of every hook, the defence's included. None stands for an unknown one.
     levels : dict
         For each party that releases levels, how many it declared.
+    kept : dict
+        For each party whose half an earlier model trained, that model's id and digest.
     format : int
         The stored format that the model was trained in.
     """
@@ -65,6 +67,7 @@ class Manifest:
     preprocessing: dict[str, Any] | None
     hooks: Sequence[str | None]
     levels: dict[str, int] = field(default_factory=dict)
+    kept: dict[str, list[str]] = field(default_factory=dict)
     format: int = storage.FORMAT_VERSION
     libraries: dict[str, str] = field(default_factory=lambda: {n: version(n) for n in _LIBRARIES})
 
@@ -72,6 +75,11 @@ class Manifest:
     def blocks(self) -> dict[str, int]:
         """Each block's width, by party."""
         return dict(zip(self.parties, self.widths, strict=True))
+
+    def half_of(self, party: str) -> tuple[str, str]:
+        """Return the id and the digest by which a party knows its half of this model."""
+        model, digest = self.kept.get(party, (self.model, self.digest))
+        return model, digest
 
     @classmethod
     def load(cls, folder: Path) -> Self:

@@ -5,7 +5,6 @@ from dataclasses import replace
 import torch
 
 from flwr_vfl.data.labels.splitting import TEST, VALIDATION
-from flwr_vfl.defenses.level_tables import LevelTables
 from flwr_vfl.heads.head import Examples
 from flwr_vfl.hooks.server import HookContext, join
 from flwr_vfl.prediction.embedded import Embedded
@@ -23,7 +22,7 @@ def fit_final(model: ServerModel, data: Embedded, key: bytes, *, refit: bool) ->
         and findings of the calibration.
     """
     known = data[: int((data.split != TEST).sum())]
-    model.levels = LevelTables.fit(known.blocks, known.mask, model.manifest.levels)
+    model.levels.fit(known.blocks, known.mask, model.manifest.levels)
     (blocks, mask), sent = model.held(known.blocks, known.mask), known.mask
     known = replace(known, blocks=blocks, mask=mask)
     context = model.context(

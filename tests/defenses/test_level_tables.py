@@ -21,16 +21,17 @@ ALL = torch.ones(1000, 1, dtype=torch.bool)
 def test_a_liar_in_training_gets_no_more_levels_than_it_declared():
     rows = (torch.arange(1000.0) % 4)[:, None] - 1.3
     rows[:50] = torch.linspace(5, 500, 50)[:, None]
-    tables = LevelTables.fit({"a": rows}, ALL, {"a": 4})
+    tables = LevelTables().fit({"a": rows}, ALL, {"a": 4})
     assert torch.equal(tables.values["a"].sort(0).values, rows[52:56])
     assert torch.equal(tables.hold({"a": rows}, ALL, ())[1][:, 0], torch.arange(1000) >= 50)
     assert tables.hold({"a": rows}, ALL, ["a"])[1].all()
     assert "in 50 training" in tables.notes()[0]
+    assert len(tables.of("a").fit({"a": 0 * rows}, ALL, {"a": 4}).values["a"]) == 4
 
 
 def test_a_party_whose_hook_blurs_every_row_is_rounded_and_kept():
     rows = torch.randn(1000, 1, generator=torch.Generator().manual_seed(0))
-    tables = LevelTables.from_state(LevelTables.fit({"a": rows}, ALL, {"a": 8}).state_dict())
+    tables = LevelTables.from_state(LevelTables().fit({"a": rows}, ALL, {"a": 8}).state_dict())
     blocks, mask = tables.hold({"a": rows}, ALL, ())
     assert len(blocks["a"][mask[:, 0]].unique()) == 8
     assert mask.double().mean() > 0.99
