@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from flwr_vfl.hooks.server import HookContext as HookContext
     from flwr_vfl.learners.estimator import Estimator as Estimator
     from flwr_vfl.prediction.predictor import predict_on_grid as predict_on_grid
+    from flwr_vfl.simulation.evaluation import evaluate as evaluate
     from flwr_vfl.simulation.flower_run import simulated_server_app as simulated_server_app
     from flwr_vfl.simulation.job import Job as Job
     from flwr_vfl.simulation.parties import simulated_party_app as simulated_party_app
@@ -38,6 +39,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "errors": ["VflError"],
         "hooks.party": ["PartyContext", "PartyHook"],
         "hooks.server": ["Hook", "HookContext"],
+        "simulation.evaluation": ["evaluate"],
         "simulation.flower_run": ["simulated_server_app"],
         "simulation.job": ["Job"],
         "simulation.prediction": ["Predictor", "predict"],

@@ -12,6 +12,7 @@ from flwr_vfl.cli.console import printable, show_progress
 from flwr_vfl.cli.demo import demo
 from flwr_vfl.cli.deployment import log, new, register, run, serve
 from flwr_vfl.cli.endpoint import endpoint
+from flwr_vfl.cli.evaluate import evaluate
 from flwr_vfl.cli.explain import explain
 from flwr_vfl.cli.predict import predict
 from flwr_vfl.cli.train import train
@@ -42,7 +43,7 @@ def _options(
     pass
 
 
-_MODELLING = demo, check, train, predict, endpoint, audit, explain
+_MODELLING = demo, check, train, predict, evaluate, endpoint, audit, explain
 for command in (*_MODELLING, new, register, run, serve, log, models, forget):
     app.command()(command)
 

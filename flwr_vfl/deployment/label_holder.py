@@ -1,4 +1,4 @@
-"""The file on a deployed label holder's disk, and the training and prediction that it describes."""
+"""The file on a deployed label holder's disk, and the runs that it describes."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,10 +9,11 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from flwr_vfl.data.writing import csv_bytes
 from flwr_vfl.errors import InputError
+from flwr_vfl.evaluation.comparison import Candidate, compare, describe
 from flwr_vfl.log import logger
 from flwr_vfl.model_settings import DEFAULT_ROUNDS, Names, StrategySettings
 from flwr_vfl.prediction.endpoint.settings import EndpointSettings
-from flwr_vfl.prediction.predictor import predict_on_grid
+from flwr_vfl.prediction.predictor import GridPredictor, predict_on_grid
 from flwr_vfl.prediction.settings import PredictionSettings
 from flwr_vfl.settings import beside, suggest
 from flwr_vfl.store import storage
@@ -107,6 +108,24 @@ def predict(grid: Grid, holder: LabelHolderFile, path: Path) -> None:
         storage.write_bytes(out, csv_bytes(frame), private=False)
     incomplete = int((frame["missing"] != "").sum())
     logger.info("Wrote %d predictions to %s; %d lack a party.", len(frame), out, incomplete)
+
+
+def evaluate(grid: Grid, holder: LabelHolderFile, path: Path, against: str | None = None) -> None:
+    """Score the model on a data set's labels, into the store. `against` names a second model."""
+    store, keys = beside(path, holder.store), prediction_keys(holder, path)
+    labels = _listed(holder.label_files, holder.dataset, "labels", path)
+    earlier = [beside(path, file) for file in holder.label_files.values()]
+    keys["continue_without"] = False
+    candidates = [
+        Candidate(GridPredictor.load(grid, store, own, one_call=True), store, earlier)
+        for own in ([keys, keys | {"model": against}] if against else [keys])
+    ]
+    result, names = compare(labels, *candidates), [c.predictor.options.model for c in candidates]
+    out = HolderStore(store).prediction(names[0], holder.dataset).with_suffix(".json")
+    storage.save_json(out, "comparison", result)
+    for line in describe(result, [f"'{name}'" for name in names]):
+        logger.info("%s", line)
+    logger.info("All figures are in %s", out)
 
 
 def _listed(files: Mapping[str, str], dataset: str, key: str, path: Path) -> Path:

@@ -41,6 +41,7 @@ clientapp = "client_app:app"
 action = "train"
 model = ""
 dataset = ""
+against = ""
 """
 
 _LABEL_HOLDER_HEADER = """\

@@ -1,7 +1,8 @@
-"""The ServerApp of a deployment: it trains, scores a data set, or answers live."""
+"""The ServerApp of a deployment: it trains, scores a data set, evaluates or answers live."""
 
 import os
 import secrets
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -25,9 +26,10 @@ TOKEN_FILE = "endpoint-token"
 class RunConfig(Settings):
     """What run config may choose. It reaches every node, so it holds names and nothing else."""
 
-    action: Literal["train", "predict", "endpoint"] = "train"
+    action: Literal["train", "predict", "evaluate", "endpoint"] = "train"
     model: Name | None = None
     dataset: Name | None = None
+    against: Name | None = None
 
 
 def server_app() -> ServerApp:
@@ -35,11 +37,11 @@ def server_app() -> ServerApp:
 
     The file is ``label-holder.toml`` in the SuperLink's working directory, or else the one that
     the environment variable ``FLWR_VFL_LABEL_HOLDER`` names. It is read anew by every run. The
-    run config's ``action`` is ``"train"``, ``"predict"`` or ``"endpoint"``, and its ``model`` and
-    ``dataset`` replace the file's unless they are empty.
+    run config's ``action`` is ``"train"``, ``"predict"``, ``"evaluate"`` or ``"endpoint"``. Its
+    ``model`` and ``dataset`` replace the file's unless they are empty, and ``against`` names a
+    second model to evaluate.
     """
     app = ServerApp()
-    actions = {"train": label_holder.train, "predict": label_holder.predict, "endpoint": _endpoint}
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
@@ -51,10 +53,17 @@ def server_app() -> ServerApp:
             )
         chosen = {k: v for k, v in context.run_config.items() if k in RunConfig.model_fields and v}
         config = RunConfig.parse(chosen, "the run config")
-        names = config.model_dump(exclude={"action"}, exclude_none=True)
-        actions[config.action](
-            grid, LabelHolderFile.parse(read_toml(path) | names, str(path)), path
-        )
+        if config.against and config.action != "evaluate":
+            raise InputError("the run config: 'against' is only for action=\"evaluate\".")
+        names = config.model_dump(include={"model", "dataset"}, exclude_none=True)
+        holder = LabelHolderFile.parse(read_toml(path) | names, str(path))
+        actions = {
+            "train": label_holder.train,
+            "predict": label_holder.predict,
+            "evaluate": partial(label_holder.evaluate, against=config.against),
+            "endpoint": _endpoint,
+        }
+        actions[config.action](grid, holder, path)
 
     return app
 

@@ -131,7 +131,7 @@ def test_new_overwrites_nothing_and_checks_the_address(out, capsys):
     assert not out.with_name("out2").exists()
 
 
-def test_a_deployment_matches_privately_and_keeps_several_models(out):
+def test_a_deployment_matches_privately_and_compares_two_models(out):
     crossed = run(out) + run(out, model="second")
     queries = [m.content["vfl.arrays"] for m in crossed[::2] if m.metadata.message_type == MATCH]
     assert [list(query) for query in queries] == [["blinded"]] * 4
@@ -140,6 +140,12 @@ def test_a_deployment_matches_privately_and_keeps_several_models(out):
         "default",
         "second",
     ]
+    run(out, action="evaluate", model="second", against="default")
+    result = storage.load_json(models.parent / "predictions/second/train.json", "comparison")
+    trained = storage.load_json(models / "second" / "metrics.json", "metrics")
+    assert result["rows"] == trained["split"]["test"]
+    assert result["scores"] == pytest.approx(trained["test"], abs=1e-4)
+    assert result["against"].keys() == result["difference"].keys() == trained["test"].keys()
 
 
 @pytest.mark.parametrize(
@@ -149,6 +155,7 @@ def test_a_deployment_matches_privately_and_keeps_several_models(out):
         ({"dataset": "/etc/passwd"}, "the run config: 'dataset' cannot be"),
         ({"action": "predcit"}, "Did you mean 'predict'"),
         ({"dataset": "trian"}, "'labels' lists no data set 'trian'. Did you mean 'train'"),
+        ({"against": "second"}, "'against' is only for"),
         ({"action": "predict"}, r"Add train = \"FILE\" under \[rows\]"),
     ],
 )
