@@ -95,7 +95,7 @@ def log(
     party: Annotated[Path, Argument(metavar="PARTY.toml|STORE", help="The party, or its store.")],
 ) -> None:
     """Show what a party was asked, what it released, and what it refused. Times are UTC."""
-    from flwr_vfl.clients.releases import queries, refusals, releases, store_at
+    from flwr_vfl.clients.releases import bits_revealed, queries, refusals, releases, store_at
 
     store = store_at(party)
     print_table(
@@ -131,10 +131,12 @@ def log(
         ],
         left=4,
     )
-    if bits := store.released_bits():
+    if (bound := bits_revealed(store)) is None:
+        print("Rows have left as real numbers, so no number of bits bounds what they reveal.")
+    elif bound[0]:
         print(
-            f"Under 'levels' and 'reason_codes', {len(bits)} released version(s) reveal at most "
-            f"{sum(bits.values()):.3g} bits about a row that none of them was trained on."
+            f"Under 'levels' and 'reason_codes', {bound[0]} released version(s) reveal at most "
+            f"{bound[1]:.3g} bits about a row that none of them was trained on."
         )
     for entry, times in refusals(store):
         lines = entry["detail"].strip().splitlines()

@@ -57,6 +57,12 @@ _PARTY_HEADER = """\
 
 """
 
+_NO_LEVELS = 'levels = "off"\n'
+_NO_LEVELS_WARNING = """\
+# The next line releases real numbers, from which the label holder can rebuild your rows. The epoch
+# and batch schedules need them. Remove the line to refuse.
+"""
+
 
 def write_deployment(job: Job, address: str) -> str:
     """Write the deployment of `job` into its ``out`` folder, and return each side's commands.
@@ -84,7 +90,9 @@ def write_deployment(job: Job, address: str) -> str:
         chosen = _chosen(party, PartySettings.model_fields)
         keys = {"name": name, "store": "store", **beyond_preset(chosen)}
         keys["data"] = _located(party.datasets)
-        files[f"parties/{name}/party.toml"] = _PARTY_HEADER + tomli_w.dumps(keys)
+        files[f"parties/{name}/party.toml"] = _PARTY_HEADER + tomli_w.dumps(keys).replace(
+            f"\n{_NO_LEVELS}", f"\n{_NO_LEVELS_WARNING}{_NO_LEVELS}"
+        )
         files[f"parties/{name}/requirements.txt"] = party_requirements(party)
     for name, text in files.items():
         storage.write_bytes(out / name, text.encode(), private=False)

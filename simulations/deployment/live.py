@@ -1,4 +1,4 @@
-"""Score credit live on real Flower processes with ``flwr-vfl serve``: latency, then load."""
+"""Score credit live on real Flower processes with ``flwr-vfl serve``, and time the calls."""
 
 import argparse
 import json
@@ -16,7 +16,6 @@ from flwr_vfl.settings import read_toml
 from simulations.deployment import live_timing
 from simulations.deployment.cluster import Cluster
 from simulations.deployment.launching import deployed
-from simulations.deployment.live_load import load
 from simulations.federations import federation, print_row, trained
 
 _LARGE_PARTY = "bureau"
@@ -28,12 +27,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with one folder per federation")
     parser.add_argument("--work", type=Path, default=Path("runs"), help="keeps the trained model")
-    parser.add_argument("--only", choices=["latency", "load"])
-    parser.add_argument("--calls", type=int, default=100, help="of each kind, for the latency")
+    parser.add_argument("--calls", type=int, default=100, help="of each kind")
     parser.add_argument("--rows", type=int, default=1_000_000, help="of the large party")
-    parser.add_argument("--clients", type=int, default=50)
-    parser.add_argument("--seconds", type=float, default=300, help="of load")
-    parser.add_argument("--deadline", type=float, default=20, help="of the endpoint")
     options = parser.parse_args()
     keys = federation(options.data.absolute(), "credit")
     simulated = Job.parse(keys | {"out": options.work / "credit-rvfr-0"}, "credit")
@@ -45,15 +40,12 @@ def main() -> None:
         job = Job.parse(keys | {"out": folder, "seed": 0}, "credit")
         with deployed(job, job.names) as cluster:
             _install(simulated, cluster)
-            if options.only != "load":
-                _latency(cluster, job, ids, options.calls, options.rows)
-                _one_row_in_process(simulated, ids[:_IN_PROCESS_CALLS])
-            if options.only != "latency":
-                load(cluster, simulated, ids, options.clients, options.seconds, options.deadline)
+            _latency(cluster, job, ids, options.calls, options.rows)
+            _one_row_in_process(simulated, ids[:_IN_PROCESS_CALLS])
 
 
 def _install(simulated: Job, cluster: Cluster) -> None:
-    """Give each side its store from the simulation, whose predictions then check the answers."""
+    """Give each side its store from the simulation."""
     sides = {"server": "label-holder"} | {f"parties/{n}": f"parties/{n}" for n in simulated.names}
     for source, side in sides.items():
         shutil.copytree(simulated.out / source, cluster.folder / side / "store", dirs_exist_ok=True)

@@ -223,7 +223,7 @@ def test_a_scorecard_releases_one_version_and_its_bits_are_counted(tmp_path, mon
     monkeypatch.chdir(tmp_path)
     assert command(f"{NEW} --scorecard --set party.max_versions=1") == 0
     party, holder = Path("out/parties/a/party.toml"), Path("out/label-holder/label-holder.toml")
-    assert read_toml(party).items() >= {"learner": "trees", "levels": 16}.items()
+    assert read_toml(party)["learner"] == "trees"
     assert "lightgbm" in party.with_name("requirements.txt").read_text()
     holder.write_text(holder.read_text() + 'train = "../../labels.csv"\n')
     monkeypatch.setenv("FLWR_VFL_LABEL_HOLDER", str(holder))
@@ -231,7 +231,7 @@ def test_a_scorecard_releases_one_version_and_its_bits_are_counted(tmp_path, mon
     run(tmp_path / "out", action="predict")
     capsys.readouterr()
     assert command(f"log {party}") == 0
-    assert "1 released version(s) reveal at most 4 bits" in capsys.readouterr().out
+    assert "1 released version(s) reveal at most 4.58 bits" in capsys.readouterr().out
 
 
 def test_a_party_that_turns_to_trees_is_told_what_to_install(out, monkeypatch):

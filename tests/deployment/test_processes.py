@@ -20,7 +20,7 @@ from flwr_vfl.settings import read_toml
 from flwr_vfl.store import storage
 from simulations.deployment.cluster import Cluster, free_address, free_port
 from simulations.deployment.launching import renew_stores
-from simulations.deployment.live_load import start_endpoint
+from simulations.deployment.traffic import start_endpoint
 from tests.deployment.small_install import only_requirements
 from tests.federations import make_job, tables, write
 
