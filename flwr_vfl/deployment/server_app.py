@@ -17,7 +17,7 @@ from flwr_vfl.log import logger
 from flwr_vfl.prediction.endpoint.settings import TOKEN_VARIABLE, EndpointSettings
 from flwr_vfl.prediction.predictor import GridPredictor
 from flwr_vfl.protocol.messages import Name
-from flwr_vfl.settings import Settings, beside, read_toml
+from flwr_vfl.settings import Settings, beside, local_encoders, read_toml
 from flwr_vfl.store import storage
 
 TOKEN_FILE = "endpoint-token"
@@ -56,7 +56,8 @@ def server_app() -> ServerApp:
         if config.against and config.action != "evaluate":
             raise InputError("the run config: 'against' is only for action=\"evaluate\".")
         names = config.model_dump(include={"model", "dataset"}, exclude_none=True)
-        holder = LabelHolderFile.parse(read_toml(path) | names, str(path))
+        keys = read_toml(path)
+        holder = LabelHolderFile.parse(keys | local_encoders(path, keys) | names, str(path))
         actions = {
             "train": label_holder.train,
             "predict": label_holder.predict,

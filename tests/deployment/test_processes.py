@@ -139,7 +139,7 @@ def test_a_scorecard_trains_and_explains_live(cluster, job):
 def test_a_party_has_no_need_of_the_label_holders_libraries(cluster):
     cluster.environment = only_requirements(folder := cluster.folder / "parties" / "c")
     cluster.start(
-        "import", folder, 'for m in ray pandas scipy; do python -c "import $m" || :; done'
+        "import", folder, 'for m in ray pandas matplotlib; do python -c "import $m" || :; done'
     )
     cluster.environment = {}
     assert cluster.finish("import")[1].count("No module named") == 3
