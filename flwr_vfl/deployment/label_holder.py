@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from flwr_vfl.data.writing import csv_bytes
 from flwr_vfl.errors import InputError
-from flwr_vfl.evaluation.comparison import Candidate, compare, describe
+from flwr_vfl.evaluation.comparison import EVERY_PARTY, Candidate, compare, describe
 from flwr_vfl.log import logger
 from flwr_vfl.model_settings import DEFAULT_ROUNDS, Names, StrategySettings
 from flwr_vfl.prediction.endpoint.settings import EndpointSettings
@@ -107,15 +107,16 @@ def predict(grid: Grid, holder: LabelHolderFile, path: Path) -> None:
     with storage.locked(HolderStore(store).predictions_lock):
         storage.write_bytes(out, csv_bytes(frame), private=False)
     incomplete = int((frame["missing"] != "").sum())
-    logger.info("Wrote %d predictions to %s; %d lack a party.", len(frame), out, incomplete)
+    counts = f"{incomplete} lack a party, and {frame['prediction'].isna().sum()} are empty"
+    logger.info("Wrote %d predictions to %s; %s.", len(frame), out, counts)
 
 
-def evaluate(grid: Grid, holder: LabelHolderFile, path: Path, against: str | None = None) -> None:
+def evaluate(grid: Grid, holder: LabelHolderFile, path: Path, against: str | None) -> None:
     """Score the model on a data set's labels, into the store. `against` names a second model."""
     store, keys = beside(path, holder.store), prediction_keys(holder, path)
     labels = _listed(holder.label_files, holder.dataset, "labels", path)
     earlier = [beside(path, file) for file in holder.label_files.values()]
-    keys["continue_without"] = False
+    keys |= EVERY_PARTY
     candidates = [
         Candidate(GridPredictor.load(grid, store, own, one_call=True), store, earlier)
         for own in ([keys, keys | {"model": against}] if against else [keys])

@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
@@ -19,6 +19,7 @@ from flwr_vfl.prediction.predictor import GridPredictor
 from flwr_vfl.protocol.messages import Name
 from flwr_vfl.settings import Settings, beside, local_encoders, read_toml
 from flwr_vfl.store import storage
+from flwr_vfl.store.promotions import model_in_use
 
 TOKEN_FILE = "endpoint-token"
 
@@ -39,7 +40,7 @@ def server_app() -> ServerApp:
     the environment variable ``FLWR_VFL_LABEL_HOLDER`` names. It is read anew by every run. The
     run config's ``action`` is ``"train"``, ``"predict"``, ``"evaluate"`` or ``"endpoint"``. Its
     ``model`` and ``dataset`` replace the file's unless they are empty, and ``against`` names a
-    second model to evaluate.
+    second model to evaluate. Without a ``model`` there, all but a training use the promoted one.
     """
     app = ServerApp()
 
@@ -58,25 +59,37 @@ def server_app() -> ServerApp:
         names = config.model_dump(include={"model", "dataset"}, exclude_none=True)
         keys = read_toml(path)
         holder = LabelHolderFile.parse(keys | local_encoders(path, keys) | names, str(path))
-        actions = {
-            "train": label_holder.train,
-            "predict": label_holder.predict,
-            "evaluate": partial(label_holder.evaluate, against=config.against),
-            "endpoint": _endpoint,
-        }
-        actions[config.action](grid, holder, path)
+        store = beside(path, holder.store)
+
+        def in_use() -> LabelHolderFile:
+            model = config.model or model_in_use(store, holder.model)
+            return holder.model_copy(update={"model": model})
+
+        match config.action:
+            case "train":
+                label_holder.train(grid, holder, path)
+            case "predict":
+                label_holder.predict(grid, in_use(), path)
+            case "evaluate":
+                label_holder.evaluate(grid, in_use(), path, config.against)
+            case "endpoint":
+                _endpoint(grid, holder, path, in_use)
 
     return app
 
 
-def _endpoint(grid: Grid, holder: LabelHolderFile, path: Path) -> None:
+def _endpoint(
+    grid: Grid, holder: LabelHolderFile, path: Path, in_use: Callable[[], LabelHolderFile]
+) -> None:
     require_web_framework()
     from flwr_vfl.prediction.endpoint.server import run_endpoint
 
+    def load() -> GridPredictor:
+        keys = label_holder.prediction_keys(in_use(), path) | settings.for_predictor
+        return GridPredictor.load(grid, beside(path, holder.store), keys)
+
     settings = holder.endpoint or EndpointSettings()
-    keys = label_holder.prediction_keys(holder, path) | settings.for_predictor
-    store = beside(path, holder.store)
-    run_endpoint(lambda: GridPredictor.load(grid, store, keys), settings, _token(path))
+    run_endpoint(load, settings, _token(path))
 
 
 def _token(path: Path) -> str:

@@ -131,7 +131,8 @@ def answer_task(task: RuntimeHttpClient, app: App) -> None:
             logger.warning("A message could not be answered: %r", error)
             reply = Refusal.FAILED.reply_to(header)
         outcome = reply.error.reason if reply.has_error() else "answered"
-        logger.info("Run %d, %s: %s", context.run_id, header.metadata.message_type, outcome)
+        if not (reply.has_error() and reply.error.code == Refusal.PENDING):
+            logger.info("Run %d, %s: %s", context.run_id, header.metadata.message_type, outcome)
         push_message(task, reply, context)
         push_task_output(task, context, SubStatus.COMPLETED, "")
     finally:

@@ -20,6 +20,9 @@ from flwr_vfl.evaluation.statistics import STATISTIC_NAMES, Scored, figure
 from flwr_vfl.models.task import HEADLINES, Task
 from flwr_vfl.prediction.predictor import GridPredictor
 
+# The prediction keys of a candidate. Scores without a party that failed would be another model's.
+EVERY_PARTY = {"continue_without": False, "optional": ()}
+
 _LEFT_OUT = {
     "learnt": "that trained or tuned a model",
     "unanswered": "that nobody holds",

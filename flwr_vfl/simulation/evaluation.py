@@ -10,7 +10,7 @@ import pandas as pd
 from flwr_vfl.clients.store import Store
 from flwr_vfl.data.table import Table
 from flwr_vfl.errors import InputError, explain_memory
-from flwr_vfl.evaluation.comparison import Candidate, compare
+from flwr_vfl.evaluation.comparison import EVERY_PARTY, Candidate, compare
 from flwr_vfl.prediction.model import Manifest
 from flwr_vfl.settings import suggest
 from flwr_vfl.simulation.parties import own_logs, party_store
@@ -78,7 +78,7 @@ def _candidate(folder: Path, parties: Mapping[str, object], keys: Mapping[str, A
     job = JobFolder(folder)
     labels = storage.load_json(job.job, "job").get("labels") if job.job.exists() else None
     return _Simulated(
-        SimulatedPredictor(folder, parties, {**keys, "continue_without": False}, one_call=True),
+        SimulatedPredictor(folder, parties, {**keys, **EVERY_PARTY}, one_call=True),
         job.server,
         [labels] if labels else [],
         {name: party_store(folder, name) for name in parties},

@@ -25,7 +25,7 @@ from simulations.deployment.lifecycle_checks import DOWN, FIRST, LATER, QUIET, R
 from simulations.deployment.traffic import Traffic, start_endpoint
 from simulations.federations import federation, print_row
 
-NEEDED, OPTIONAL, JOINING = "bureau", "profile", "payments"
+NEEDED, MINOR, JOINING = "bureau", "profile", "payments"
 THIRD = "third"
 
 _EARLY_SHARE = 2 / 3
@@ -54,7 +54,7 @@ def main() -> None:
 def _job(data: Path, folder: Path, rows: int) -> tuple[Job, list[str]]:
     """Write a sample of credit that every party holds, and return the first job and the ids."""
     keys = federation(data, "credit")
-    files = {LATER: keys["labels"]} | {n: keys["parties"][n] for n in (NEEDED, OPTIONAL, JOINING)}
+    files = {LATER: keys["labels"]} | {n: keys["parties"][n] for n in (NEEDED, MINOR, JOINING)}
     frames = {name: pd.read_csv(file, dtype=str) for name, file in files.items()}
     common = sorted(set.intersection(*(set(frame["id"]) for frame in frames.values())))
     ids = pd.Series(common).sample(rows, random_state=0).tolist()
@@ -63,13 +63,12 @@ def _job(data: Path, folder: Path, rows: int) -> tuple[Job, list[str]]:
     for name, frame in frames.items():
         frame[frame["id"].isin(ids)].to_csv(folder / f"{name}.csv", index=False)
     keys |= {"labels": folder / "early.csv", "out": folder / "deployment", "seed": 0}
-    parties = {name: folder / f"{name}.csv" for name in (NEEDED, OPTIONAL)}
+    parties = {name: folder / f"{name}.csv" for name in (NEEDED, MINOR)}
     return Job.parse(keys | {"parties": parties}, "credit"), ids
 
 
 def _live(cluster: Cluster, folder: Path, ids: list[str], rate: float) -> Traffic:
     holder, parties = cluster.holder / DEFAULT_FILE, cluster.folder / "parties"
-    _edit(holder, predict={"optional": [OPTIONAL]})
     with _step("train"):
         run_or_exit(cluster, model=FIRST)
     with _step("serve"):
@@ -80,7 +79,7 @@ def _live(cluster: Cluster, folder: Path, ids: list[str], rate: float) -> Traffi
         time.sleep(2 * _WATCHED_SECONDS)
         labels = {LATER: str(folder / f"{LATER}.csv")}
         _edit(holder, labels=labels, rows=labels)
-        for name in (NEEDED, OPTIONAL):
+        for name in (NEEDED, MINOR):
             _edit(parties / name / "party.toml", data={LATER: str(folder / f"{name}.csv")})
         with _step(RETRAINING, traffic):
             run_or_exit(cluster, model=SECOND, dataset=LATER)
@@ -95,7 +94,7 @@ def _live(cluster: Cluster, folder: Path, ids: list[str], rate: float) -> Traffi
             _switch(cluster, traffic, f"--promote {THIRD}", THIRD)
         with _step("roll back", traffic):
             _switch(cluster, traffic, "--roll-back", SECOND)
-        for name in (OPTIONAL, NEEDED):
+        for name in (MINOR, NEEDED):
             with _step(f"kill {name}", traffic):
                 _kill(cluster, traffic, name)
             traffic.phase = f"{DOWN} {name}"
@@ -138,6 +137,7 @@ def _join(cluster: Cluster, file: Path) -> None:
 
 def _kill(cluster: Cluster, traffic: Traffic, party: str) -> None:
     """Send SIGKILL to a party's processes, and wait until ``/ready`` names it."""
+    traffic.dead.add(party)
     cluster.kill(party)
     cluster.kill(f"{party}-serve")
     cluster.wait_until(lambda: party in traffic.client.get("/ready").json()["failed"], "endpoint")

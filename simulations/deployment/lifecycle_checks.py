@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-import httpx
 import numpy as np
 import pandas as pd
 from flwr.clientapp import ClientApp
@@ -45,7 +44,7 @@ def check_calls(calls: Sequence[Call], deployment: Path) -> bool:
         seconds = (f"{time:.1f}" for time in times[phase])
         print_row([phase, len(own), answers, f"{_whole(own):.0%}", *seconds])
     answered = [call for call in calls if call.row]
-    lost = sum(not call.row and not _is_fair_refusal(call) for call in calls)
+    lost = sum(not call.row and not call.is_excused for call in calls)
     wrong, whole = _wrong(answered, deployment), _whole(phases[RETRAINING])
     delay = max((times[p] - times[QUIET]).max() for p in phases if p.startswith(DOWN))
     print()
@@ -101,12 +100,6 @@ def _whole(calls: Sequence[Call]) -> float:
     """Return the share of `calls` that got all partners' answers within the default deadline."""
     deadline = EndpointSettings().deadline
     return float(np.mean([c.row.get("missing") == "" and c.seconds <= deadline for c in calls]))
-
-
-def _is_fair_refusal(call: Call) -> bool:
-    killed = call.phase.split()[-1]
-    is_refusal = call.status == httpx.codes.SERVICE_UNAVAILABLE
-    return is_refusal and call.body.get("failed") == [killed]
 
 
 def _wrong(calls: Sequence[Call], deployment: Path) -> int:

@@ -36,13 +36,17 @@ def start_endpoint(cluster: Cluster, model: str = "", **settings: Any) -> httpx.
 
 @dataclass
 class Call:
-    """One request about one id. Without any answer, its `status` is 0."""
+    """One request about one id. Without any answer, its `status` is 0.
+
+    It `is_excused` if it got a 503 that names only parties that had been killed.
+    """
 
     id: str
     phase: str
     seconds: float = 0.0
     status: int = 0
     body: dict[str, Any] = field(default_factory=dict)
+    is_excused: bool = False
 
     @property
     def row(self) -> dict[str, Any]:
@@ -57,12 +61,15 @@ class Traffic:
     ----------
     phase : str
         What the calls that begin from now on are filed under.
+    dead : set of str
+        The parties that have been killed.
     """
 
     def __init__(self, client: httpx.Client, ids: Sequence[str], per_second: float) -> None:
         self.client, self._ids, self._pause = client, ids, 1 / per_second
         self.calls: list[Call] = []
         self.phase = ""
+        self.dead: set[str] = set()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -88,3 +95,5 @@ class Traffic:
             reply = self.client.post("/v1/predict", json={"rows": [{"id": call.id}]})
             call.status, call.body = reply.status_code, reply.json()
         call.seconds = time.monotonic() - began
+        if call.status == httpx.codes.SERVICE_UNAVAILABLE and call.body.get("failed"):
+            call.is_excused = self.dead.issuperset(call.body["failed"])

@@ -140,7 +140,8 @@ def test_a_deployment_matches_privately_and_compares_two_models(out):
         "default",
         "second",
     ]
-    run(out, action="evaluate", model="second", against="default")
+    assert command(f"models {models.parent} --promote second") == 0
+    run(out, action="evaluate", against="default")
     result = storage.load_json(models.parent / "predictions/second/train.json", "comparison")
     trained = storage.load_json(models / "second" / "metrics.json", "metrics")
     assert result["rows"] == trained["split"]["test"]

@@ -82,6 +82,12 @@ def test_two_models_are_compared_in_pairs_on_rows_that_neither_learnt_from(data,
     assert f"{folder / 'new'} is shown to be better" in capsys.readouterr().out
 
 
+def test_a_row_that_nobody_holds_is_counted_and_not_scored(data):
+    folder, labels, files = data
+    result = evaluate(folder / "new", files, labels=labels.replace({"id": {"00399": "stranger"}}))
+    assert (result["rows"], result["left_out"]["unanswered"]) == (189, 1)
+
+
 def test_a_model_does_not_differ_from_itself(data):
     folder, labels, files = data
     result = evaluate(folder / "new", files, labels=labels, against=folder / "new")
