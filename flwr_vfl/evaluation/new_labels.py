@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from flwr_vfl.data.labels.reading import Labels, read_labels
 from flwr_vfl.data.labels.target import Target
-from flwr_vfl.data.labels.targets import _class_keys
+from flwr_vfl.data.labels.targets import class_keys
 from flwr_vfl.data.names import listing, quote
 from flwr_vfl.errors import InputError
 from flwr_vfl.prediction.model import ServerModel
@@ -28,7 +28,7 @@ def read_for(model: ServerModel, source: object) -> Labels:
         return labels
     found = labels.target.classes
     words = [*target.classes, *found, *settings.merge_labels, *settings.merge_labels.values()]
-    key = dict(zip(words, _class_keys(pa.array(words, pa.string())), strict=True))
+    key = dict(zip(words, class_keys(pa.array(words, pa.string())), strict=True))
     merged = {key[label]: key[into] for label, into in settings.merge_labels.items()}
     known = {key[name]: index for index, name in enumerate(target.classes)}
     indices = [known.get(merged.get(key[name], key[name]), -1) for name in found]
