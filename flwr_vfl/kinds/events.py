@@ -128,7 +128,7 @@ def _days(log: Table, name: str) -> Floats:
     if len(unread := np.flatnonzero(np.isnan(days))):
         found = f"{log.cell(name, unread[0])} is not a date"
         found += f", nor are {len(unread) - 1:,} more cells" if len(unread) > 1 else ""
-        if len(unread) > len(log) / 2:
+        if len(unread) > len(log) / 10:
             fix = "Write times as 2025-01-31 or 2025-01-31 14:05, or name another column in 'time'."
             raise InputError(f"{log.name}: {found}. {fix}", key="time")
         log.note(f"{found}. Events without a time are left out.")
@@ -140,10 +140,11 @@ def _machine_times(column: cells.Column) -> Floats | None:
     if isinstance(column, np.ndarray):
         if not (column > 1e8).any():
             return None
-        # Seconds, or a thousandth, millionth or billionth of one, whichever is 1973 to 5138.
+        # In seconds, or thousandths, millionths or billionths of one, from 1985 to 2128. A wider
+        # range would take 202501311405 for a day in 1976, which is before any cut-off.
         size = np.where(column > 1e8, column, np.nan)
-        days: Floats = size / 1000 ** ((np.log10(size) - 8) // 3) / 86400
-        return days
+        seconds = size / 1000 ** ((np.log10(size) - 8) // 3)
+        return np.where((seconds > 5e8) & (seconds < 5e9), seconds / 86400, np.nan)
     for zone in (None, "UTC"):
         try:
             moments = pc.cast(column, pa.timestamp("us", zone)).cast(pa.int64())

@@ -132,6 +132,16 @@ def test_a_logs_notes_are_joined_and_its_other_dates_left_out(fit):
     assert any("'refunded' is left out" in note for note in table.notes)
 
 
+def test_a_log_of_nothing_but_times_and_times_that_are_none(fit):
+    log = random_log(400)[["id", "when"]].astype(str)
+    log.loc[:9, "when"] = ""
+    table, fitted = fit(log, **KEYS)
+    assert {column.name.partition(":")[0] for column in fitted.layout} == {"when"}
+    assert "nor are 9 more cells. Events without a time are left out" in table.notes[0]
+    with pytest.raises(InputError, match="is not a date"):
+        fit(log.assign(when=202501311405 + log.index), **KEYS)
+
+
 def test_a_change_of_unit_is_refused(fit, read):
     fitted = fit(log := random_log(), **KEYS)[1]
     with pytest.raises(InputError, match=r"'amount'.* far outside"):
