@@ -16,7 +16,12 @@ from flwr_vfl.testing import check_hook, fit_hooks, planted_embeddings, run_hook
 from tests.federations import party_weights
 
 ROOT = Path(__file__).parents[1]
-APPS = ("strategies/composed_rvfr", "strategies/own_defense", "clients/orthogonal")
+APPS = (
+    "strategies/composed_rvfr",
+    "strategies/own_defense",
+    "clients/orthogonal",
+    "clients/mixed_data",
+)
 
 
 def load(folder, monkeypatch):
@@ -41,7 +46,7 @@ def run(folder, out, monkeypatch):
 def test_an_app_imports_only_public_names(folder):
     (source,) = (ROOT / folder).glob("*.py")
     imported = set(re.findall(r"from (flwr_vfl\S*) import", source.read_text()))
-    assert imported <= {"flwr_vfl", "flwr_vfl.defenses", "flwr_vfl.privacy"}
+    assert imported <= {"flwr_vfl", "flwr_vfl.attacks", "flwr_vfl.defenses", "flwr_vfl.privacy"}
 
 
 @pytest.mark.slow

@@ -133,3 +133,13 @@ def test_an_existing_flower_app_trains_with_the_drop_in(flwr_run, tmp_path):
     assert len((flwr_run.folder / "scored.csv").read_text().splitlines()) == 151
     metrics = flwr_run.folder / "server-store/models/default/metrics.json"
     assert json.loads(metrics.read_text())["test"]["auc"] > 0.9
+
+
+def test_the_example_with_text_images_and_a_log_outvotes_its_liar(flwr_run, tmp_path):
+    federation = "num-supernodes=3 init-args-num-cpus=1 client-resources-num-cpus=1"
+    config = {"out": str(tmp_path), "seed": 0}
+    assert flwr_run(config, federation, "clients/mixed_data")[0] == "finished:completed"
+    metrics = json.loads((tmp_path / "metrics.json").read_text())
+    assert metrics["test"]["accuracy"] > 0.9
+    suspected = {name: party["suspected"] for name, party in metrics["parties"].items()}
+    assert suspected == pytest.approx({"camera": 1, "desk": 0, "sensor": 0}, abs=0.15)

@@ -1,0 +1,1 @@
+"""Benchmarks of event logs, free text and images."""
