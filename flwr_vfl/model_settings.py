@@ -20,13 +20,13 @@ from flwr_vfl.plugins import Plugin, Reference
 from flwr_vfl.protocol.encoding import Encoding
 from flwr_vfl.protocol.messages import MAX_WIDTH, NAME_PATTERN, Name
 from flwr_vfl.schedules import SCHEDULES, ScheduleName
+from flwr_vfl.schedules.plan import OWN_FEATURES as OWN_FEATURES
 from flwr_vfl.schedules.plan import ScheduleSettings
 from flwr_vfl.settings import suggest
 from flwr_vfl.transport.settings import Connection
 
 DEFAULT_ROUNDS = 12
-OWN_FEATURES = "label-holder"
-_SCORECARD = {"schedule": "one-shot", "head": "additive", "learner": "trees"}
+_SCORECARD = {"head": "additive", "learner": "trees"}
 
 Defense = Literal["rvfr", "none", "rvfr-paper", "rvfr-converged", "laplace", "sparsify", "vflip"]
 
@@ -63,10 +63,10 @@ class StrategySettings(LabelOptions, LearnerSettings, ScheduleSettings, Connecti
     scorecard: StrictBool = False
     max_influence: PositiveFloat | None = None
 
-    schedule: ScheduleName = "epoch"
+    schedule: ScheduleName = "one-shot"
     head: Plugin = Reference(use="mlp")
     precision: Literal["float32", "float64"] = "float32"
-    wire: Encoding = "int8"
+    wire: Encoding = "lossless"
     max_width: int = Field(default=1024, ge=1, le=MAX_WIDTH)
 
     @model_validator(mode="before")
@@ -86,6 +86,17 @@ class StrategySettings(LabelOptions, LearnerSettings, ScheduleSettings, Connecti
                 "max_influence bounds points, so needs --scorecard or head = 'additive'"
             )
         return self
+
+    @property
+    def sums_epsilon(self) -> float | None:
+        """The budget of each party's noisy sums, or None if the gradient goes in the clear."""
+        is_clear = self.gradient_epsilon == "off" or not SCHEDULES[self.schedule].sends_scores
+        return None if is_clear else float(self.gradient_epsilon)
+
+    @property
+    def hides_labels(self) -> bool:
+        """Whether what the parties are sent is differentially private in the labels."""
+        return self.sums_epsilon is not None or self.label_epsilon is not None
 
     @property
     def head_kind(self) -> type[FinalHead]:

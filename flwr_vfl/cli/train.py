@@ -36,10 +36,13 @@ def described_job(
     split_column: Annotated[
         str | None, Option(metavar="COLUMN", help="Says train, validation or test, or holds dates.")
     ] = None,
-    rounds: Annotated[int | None, Option(help="The most epochs.")] = None,
+    rounds: Annotated[int | None, Option(help="The most epochs of the epoch schedule.")] = None,
     liars: Annotated[int | None, Option(help="How many parties may lie. Default: 1.")] = None,
     trusted: Annotated[list[str] | None, Option(metavar="NAME", help="Never lies.")] = None,
-    label_epsilon: Annotated[float | None, Option(help="Protect the labels at this ε.")] = None,
+    gradient_epsilon: Annotated[
+        str | None, Option(metavar="ε|off", help="Each party's budget. Default: 3.")
+    ] = None,
+    label_epsilon: Annotated[float | None, Option(help="Also flip labels, at this ε.")] = None,
     privacy: Annotated[
         str | None, Option(metavar="off|moderate|strict", help="Every party's release limits.")
     ] = None,
@@ -71,6 +74,7 @@ def described_job(
         rounds=rounds,
         liars=liars,
         trusted=trusted,
+        gradient_epsilon=gradient_epsilon,
         label_epsilon=label_epsilon,
         normalize_ids=normalize_ids,
         device=device,
@@ -126,9 +130,30 @@ def print_summary(metrics: dict[str, Any]) -> None:
     for name, party in metrics["parties"].items():
         if "check" in party:
             print(printable(f"{name}: {party['check']}"))
+    _print_privacy(metrics.get("privacy"))
     cost = f"{metrics['bytes'] / 1e6:,.1f} MB, {metrics['seconds']:.0f} s"
     print(f"Cost: {metrics['exchanges']:,} exchanges, {cost}")
     print_notes(metrics["notes"])
+
+
+def _print_privacy(privacy: dict[str, Any] | None) -> None:
+    if not privacy:
+        return
+
+    def epsilon(value: float | None) -> str:
+        return "in the clear" if value is None else f"{value:.3g}"
+
+    rows = [
+        (
+            name,
+            epsilon(privacy["gradient_epsilon"]),
+            party["trainings"],
+            epsilon(party["total_epsilon"]),
+            "real numbers" if party["bits_per_row"] is None else f"{party['bits_per_row']:.1f}",
+        )
+        for name, party in privacy["parties"].items()
+    ]
+    print_table(("party", "labels' ε now", "trainings", "ε of all", "bits sent per row"), rows)
 
 
 def _print_test_scores(metrics: dict[str, Any], headline: str) -> None:

@@ -106,7 +106,7 @@ class PartyModel(LocalModel):
         self.bottom, self._levels = learner.module, example.new_zeros(0)
         hook_key = derive_key(store.secret, "hooks")
         super().__init__(record.party, learner, example, self.settings.hooks, hook_key)
-        if settings.width is not None and self.width > settings.width:
+        if settings.width is not None and self.width > (record.scores or settings.width):
             raise InputError(
                 f"The bottom gives {self.width} numbers per row, and 'width' allows "
                 f"{settings.width}. Train one with a narrower last layer, or raise 'width'.",

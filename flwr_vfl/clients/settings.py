@@ -20,6 +20,16 @@ PRESETS: dict[str, dict[str, Any]] = {
     "strict": {"width": 6, "clip": 1.0, "noise": 0.2, "max_versions": 30},
 }
 
+# Whoever sets one of these wants a torch bottom, whatever the schedule's own learner is.
+_OF_A_BOTTOM = {
+    "bottom",
+    "rotation",
+    "rotation_width",
+    "optimizer",
+    "learning_rate",
+    "decorrelation",
+}
+
 # A stored bottom can only be rebuilt with the values it was trained under.
 _STRUCTURE = (
     "bottom",
@@ -90,7 +100,8 @@ class PartySettings(ReadOptions, LearnerSettings):
         if not isinstance(values, Mapping):
             return values
         given = {str(key).replace("-", "_"): value for key, value in values.items()}
-        return PRESETS.get(str(given.get("privacy")), {}) | given
+        learner = {"learner": "bottom"} if given.keys() & _OF_A_BOTTOM else {}
+        return PRESETS.get(str(given.get("privacy")), {}) | learner | given
 
     @model_validator(mode="after")
     def _noise_needs_its_guards(self) -> Self:

@@ -44,6 +44,11 @@ class Pipeline:
         """Whether the final head sees other features than the head that trained the parties."""
         return any(type(hook).before_head is not Hook.before_head for hook in self.hooks)
 
+    @property
+    def changes_gradients(self) -> bool:
+        """Whether any hook has its own `Hook.on_gradients`."""
+        return any(type(hook).on_gradients is not Hook.on_gradients for hook in self.hooks)
+
     def teams(self, parties: Sequence[str]) -> list[list[str]]:
         """Return the teams of the last hook that returns any, or one team of all."""
         answers = [teams for hook in self.hooks if (teams := hook.teams(parties)) is not None]

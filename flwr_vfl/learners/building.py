@@ -49,7 +49,11 @@ def choose_learner(
     columns = Preprocessor.from_state(dict(preprocessing)).layout
     outputs = scores or width or ESTIMATOR_WIDTH
     build: Callable[[], Estimator]
-    if settings.has_bottom:
+    if settings.is_auto:
+        from flwr_vfl.learners.kernel.model import KernelModel
+
+        build = partial(KernelModel, columns)
+    elif settings.has_bottom:
         template = bottom()
         build = partial(Network, template.module, example, outputs, template.build_optimizer)
     elif settings.has_trees:
@@ -60,6 +64,6 @@ def choose_learner(
 
         build = partial(BoostedTrees, columns, settings.monotone, **settings.learner.settings)
     else:
-        names = dict.fromkeys(("bottom", "trees"))
+        names = dict.fromkeys(("auto", "bottom", "trees"))
         build = partial(settings.learner.build, Estimator, built_in=names)  # type: ignore[type-abstract]
     return CrossFitted(build, outputs, columns, key)

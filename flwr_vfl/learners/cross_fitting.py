@@ -3,9 +3,10 @@
 In-sample scores would make the label holder trust whichever party overfits most.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -17,13 +18,17 @@ from flwr_vfl.errors import InputError
 from flwr_vfl.learners.estimator import Estimator, Floats, Problem
 from flwr_vfl.learners.learner import Learner
 from flwr_vfl.models.task import Loss
-from flwr_vfl.randomness import derive_generator, derive_seed
+from flwr_vfl.randomness import derive_generator, derive_key, derive_seed
 from flwr_vfl.store import storage
+
+if TYPE_CHECKING:
+    from flwr_vfl.learners.kernel.model import KernelModel
 
 _FOLDS, _FOLDS_IF_FEW, _FEW_ROWS = 3, 5, 5000
 _MOST_FITTED, _MOST_HELD_OUT = 150_000, 30_000
 _SMALLEST_PROBABILITY = 1e-7
 _SHORTEST_STEP = 0.5
+_LIKELIEST_CLASSES = 3
 
 
 class FoldEnsemble(nn.Module):
@@ -114,6 +119,38 @@ class CrossFitted(Learner):
         rows, seed = inputs.cpu().numpy(), derive_seed(self._key, "estimator") % 2**31
         self._fit(Problem(rows, targets.numpy(), offset.numpy(), weights.numpy(), loss, seed))
 
+    def imitate(
+        self, teacher: "KernelModel", inputs: Tensor, loss: Loss, hooks: Callable[[Tensor], Tensor]
+    ) -> None:
+        """Fit one estimator to the targets that `teacher` has estimated from noisy sums.
+
+        There are no labels to hold out, so it needs no folds. `hooks` may change the gradient
+        ``base - targets``. A row of uncertain class comes once for each of its likeliest classes,
+        weighted by their probabilities, so that an estimator sees only ordinary labels.
+        """
+        rows = inputs.cpu().numpy()
+        targets, base = teacher.estimate(rows, loss)
+        gradient = torch.from_numpy(base - targets).to(inputs)
+        changed, estimator = hooks(gradient.clone()), self.module.build()
+        if type(estimator) is type(teacher) and torch.equal(changed, gradient):
+            estimator = teacher
+        else:
+            order = torch.randperm(len(rows), generator=derive_generator(self._key, "folds"))
+            order, targets = order[:_MOST_FITTED].numpy(), base - changed.double().cpu().numpy()
+            seed, count = derive_seed(self._key, "estimator") % 2**31, math.ceil(len(order) / 10)
+            fitted, held_out = (
+                _with_labels(rows[part], targets[part], base, loss, seed)
+                for part in (order[min(count, len(order) - 1) :], order[:count])
+            )
+            estimator.fit(fitted, held_out)
+        offset = torch.from_numpy(_offset(base, loss))
+        state = {"folds": torch.zeros(len(rows), dtype=torch.uint8), "offset": offset}
+        self.module.load_state_dict(state | storage.nest("0", estimator.state_dict()))
+
+    def key_for(self, *purpose: str | int) -> bytes:
+        """Return a secret of this learner's owner."""
+        return derive_key(self._key, *purpose)
+
     def follow(
         self,
         inputs: Tensor,
@@ -165,6 +202,24 @@ class CrossFitted(Learner):
             state |= storage.nest(str(fold), estimator.state_dict())
         # Through the stored form, so that this process and a new one give the same scores.
         self.module.load_state_dict(state)
+
+
+def _offset(base: Floats, loss: Loss) -> Floats:
+    """Return the scores of a model that knows only the `base`."""
+    return base if loss == "squared" else np.log(base / (1 - base) if loss == "logistic" else base)
+
+
+def _with_labels(inputs: Floats, targets: Floats, base: Floats, loss: Loss, seed: int) -> Problem:
+    """Return the problem of fitting expected `targets`, in terms of weighted labels."""
+    if loss == "squared":
+        return Problem(inputs, targets, np.zeros_like(targets), np.ones(len(inputs)), loss, seed)
+    shares = (np.hstack([1 - targets, targets]) if loss == "logistic" else targets).clip(1e-6, 1)
+    classes = np.argsort(-shares, axis=1, kind="stable")[:, :_LIKELIEST_CLASSES]
+    weights = np.take_along_axis(shares, classes, 1)
+    weights /= weights.sum(1, keepdims=True)
+    labels = np.eye(shares.shape[1])[classes.ravel()][:, -len(base) :]
+    offset = _offset(base, loss) + np.zeros_like(labels)
+    return Problem(inputs.repeat(classes.shape[1], 0), labels, offset, weights.ravel(), loss, seed)
 
 
 def _sample(

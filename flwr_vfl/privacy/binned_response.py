@@ -36,7 +36,9 @@ def binned_response(
     budget, known = _EDGE_SHARE * epsilon / (bins - 1), np.sort(ranks[is_training])
     edges = [_private_quantile(known, i / bins, budget, *u) for i, u in enumerate(draws, 1)]
     true = np.searchsorted(np.sort(edges), ranks, side="right")
-    noisy = flip_labels(true, ids, bins, (1 - _EDGE_SHARE) * epsilon, key)
+    # Under the same coins, a row's answer would change with the edges only if it was the truth.
+    coins = derive_key(key, "edges", *edges)
+    noisy = flip_labels(true, ids, bins, (1 - _EDGE_SHARE) * epsilon, coins)
     return np.array([NormalDist().inv_cdf((i + 0.5) / bins) for i in range(bins)])[noisy]
 
 

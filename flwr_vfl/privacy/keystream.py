@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -38,3 +39,13 @@ def keyed_normal(key: bytes, messages: Iterable[bytes], count: int) -> Tensor:
     """Return standard normal draws ``[messages, count]``. See `keyed_uniform`."""
     normal: Tensor = torch.special.ndtri(keyed_uniform(key, messages, count))
     return normal
+
+
+def keyed_integers(key: bytes, message: bytes, count: int, bound: int) -> NDArray[np.int64]:
+    """Return `count` draws that are exactly uniform below `bound`. See `keyed_uniform`."""
+    stream, drawn = hashlib.shake_256(key + message), count + 8
+    while True:
+        words = np.frombuffer(stream.digest(8 * drawn), dtype="<u8") >> 1
+        if len(fair := words[words < 2**63 // bound * bound]) >= count:
+            return (fair[:count] % bound).astype(np.int64)
+        drawn *= 2

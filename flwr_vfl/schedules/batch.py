@@ -161,4 +161,9 @@ class BatchSchedule(PartySchedule[BatchStep]):
         return context, self._learner.forward(context.inputs, self.model.step)
 
 
-SCHEDULE = Schedule(BatchTeam, BatchSchedule, BatchStep, BatchStart, exchanges_per_round="many")
+SCHEDULE = Schedule(
+    BatchTeam,
+    BatchSchedule,
+    BatchStep,
+    BatchStart,
+)

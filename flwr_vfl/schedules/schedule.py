@@ -1,7 +1,7 @@
 """What the rest of the library knows about a schedule."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from flwr_vfl.protocol.encoding import Encoding
 from flwr_vfl.protocol.messages import Embeddings, Start, Step
@@ -21,10 +21,8 @@ class Schedule:
         The messages, with this schedule's own fields.
     wire : str
         How its arrays travel, unless the settings say otherwise.
-    learner : str
-        The learner of a side that names none.
-    exchanges_per_round : str
-        A round is one exchange, except under a schedule that takes ``"many"``.
+    rounds : int, optional
+        How many rounds it takes, if the settings have no say.
     sends_scores : bool
         Whether a party's embedding is its own score of the row: a log-odds, or one per class.
     """
@@ -35,6 +33,5 @@ class Schedule:
     start: type[Start] = Start
     reply: type[Embeddings] = Embeddings
     wire: Encoding = "lossless"
-    learner: str = "bottom"
-    exchanges_per_round: Literal["one", "many"] = "one"
+    rounds: int | None = None
     sends_scores: bool = False

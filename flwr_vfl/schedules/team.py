@@ -79,6 +79,11 @@ class Team(ABC):
         """The parties that have not been given up."""
         return [party for party in self.parties if party not in self.gone]
 
+    @property
+    def asked(self) -> list[str]:
+        """The parties that take part in the next exchange."""
+        return self.present
+
     @abstractmethod
     def receive(self, replies: Mapping[str, Embeddings]) -> None:
         """Learn from the replies to ``Start`` or ``Step``, and prepare the next gradients."""

@@ -58,8 +58,7 @@ class Job(StrategySettings, RayOptions):
         if values.get("scorecard") is True:
             for keys in parties.values():
                 keys.setdefault("learner", "bottom" if "bottom" in keys else "trees")
-        usual = "one-shot" if values.get("scorecard") else cls.model_fields["schedule"].default
-        schedule = SCHEDULES.get(str(values.get("schedule", usual)))
+        schedule = SCHEDULES.get(str(values.get("schedule")))
         if schedule and not schedule.sends_scores:
             # One user owns every side, so choosing such a schedule is the parties' consent.
             parties = {name: {"levels": "off"} | keys for name, keys in parties.items()}

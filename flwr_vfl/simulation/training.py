@@ -24,6 +24,7 @@ from flwr_vfl.simulation.parties import (
     read_party,
     simulated_party_app,
 )
+from flwr_vfl.simulation.runtimes.local import LocalGrid
 from flwr_vfl.simulation.runtimes.ray_simulation import ray_grid
 from flwr_vfl.store import storage
 from flwr_vfl.store.layout import JobFolder
@@ -88,6 +89,9 @@ def run_job(
 
     with explain_memory(), _output_folder(job), own_logs(stores):
         strategy = strategy_of(job)
+        is_here = grid is None or isinstance(grid, LocalGrid)
+        encrypts = job.matching != "plain" or not is_here
+        strategy.settings = strategy.settings.simulated(encrypts=encrypts)
         strategy.after_saving = write_reports
         try:
             with _grid_of(job) if grid is None else nullcontext(grid) as parties:
@@ -162,6 +166,8 @@ def _check_parties_unchanged(job: Job, model: str) -> None:
         kept = party.for_model(Record.load(files.folder)[0].settings).stored()
         if "levels" not in party.model_fields_set:
             kept["levels"] = party.levels  # The default is for new models.
+        if party.is_auto and kept["learner"]["use"] == "bottom":
+            kept["learner"] = party.stored()["learner"]
         if changed := [key for key, value in party.stored().items() if kept[key] != value]:
             raise InputError(
                 f"{job.out} holds an unfinished training in which the party '{name}' has other "

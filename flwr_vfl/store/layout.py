@@ -108,6 +108,8 @@ class HolderStore(SideStore):
     predictions_lock = _Entry(".predictions.lock")
     promotions = _Entry("promotions.json")
     promotions_lock = _Entry(".promotions.lock")
+    ledger = _Entry("privacy.json")
+    ledger_lock = _Entry(".privacy.lock")
 
     def model(self, name: str) -> HolderModelFiles:
         """Return the files of the model with this name."""

@@ -30,6 +30,7 @@ _SINCE_FORMAT_1: Fields = {
     "scorecard": False,
     "max_influence": None,
 }
+_SINCE_FORMAT_2: Fields = {"gradient_epsilon": "off"}
 _BUILT_IN_HOOKS = {
     "laplace": "LaplaceNoise",
     "sparsify": "Sparsification",
@@ -57,7 +58,7 @@ def migrate(kind: str, file: OldFile) -> None:
 def _manifest(file: OldFile) -> None:
     fields = file.fields
     fields["format"] = 2 if fields.get("hooks") is not None else 1
-    fields["settings"] = _SINCE_FORMAT_1 | fields["settings"]
+    fields["settings"] = _SINCE_FORMAT_1 | _SINCE_FORMAT_2 | fields["settings"]
     if fields["format"] == 1:
         uses = (re.split("[:.>]", hook["use"])[-1] for hook in fields["settings"]["hooks"])
         names = (_BUILT_IN_HOOKS.get(use, use) for use in uses)
@@ -88,7 +89,7 @@ def _checkpoint(file: OldFile) -> None:
     secret = bytes.fromhex(file.read(store.secret, "secret")["secret"])
     fields["digest"] = derive_key(secret, json.dumps(fields["job"], sort_keys=True)).hex()
     fields["format"] = 2 if "placeholders" in fields["job"] else 1
-    fields["job"] = _SINCE_FORMAT_1 | fields["job"]
+    fields["job"] = _SINCE_FORMAT_1 | _SINCE_FORMAT_2 | fields["job"]
 
 
 def _party_model(file: OldFile) -> None:

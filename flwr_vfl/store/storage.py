@@ -7,7 +7,7 @@ import os
 import secrets
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import filelock
 import safetensors
@@ -17,6 +17,8 @@ from torch import Tensor
 
 from flwr_vfl.errors import InputError
 from flwr_vfl.store.migration import OldFile, migrate
+
+T = TypeVar("T")
 
 FORMAT_VERSION = 3
 # Predictions depend on these. Reports may be edited.
@@ -156,12 +158,12 @@ def unpack_json(tensor: Tensor) -> Any:
     return json.loads(tensor.cpu().numpy().tobytes())
 
 
-def nest(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def nest(prefix: str, tensors: Mapping[str, T]) -> dict[str, T]:
     """Put `tensors` under `prefix`, so that several parts can share one file."""
     return {f"{prefix}/{key}": value for key, value in tensors.items()}
 
 
-def unnest(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def unnest(prefix: str, tensors: Mapping[str, T]) -> dict[str, T]:
     """Take out the part that `nest` put under `prefix`."""
     start = f"{prefix}/"
     return {k.removeprefix(start): v for k, v in tensors.items() if k.startswith(start)}

@@ -144,12 +144,17 @@ def _metrics(
                     "wrongly shaped. They counted as missing."
                 )
     notes += context.notes
-    if plan.settings.label_epsilon is None:
+    if not plan.settings.hides_labels:
         notes.append(
-            "Parties can infer the training labels from their gradients. Set label_epsilon to "
-            "limit that."
+            "Parties can infer the training labels from their gradients, which went in the clear. "
+            "One-shot with gradient_epsilon prevents that, and label_epsilon limits it."
         )
-    elif rows.weights is not None:
+    if plan.settings.sums_epsilon and plan.pipeline.changes_gradients:
+        notes.append(
+            "A hook changes the gradient. gradient_epsilon holds only if what it makes of each "
+            "row depends on no other row."
+        )
+    if plan.settings.label_epsilon is not None and rows.weights is not None:
         notes.append(
             "Under label_epsilon the parties train without the weights, which could give labels "
             "away. The final head and the scores use them."

@@ -22,6 +22,9 @@ from flwr_vfl.store.layout import HolderModelFiles, HolderStore
 from flwr_vfl.strategies.rows import JobRows
 from flwr_vfl.transport.settings import CONNECTION
 
+# A training that began in format 1 or 2 keeps its values of these, unless others are given.
+_CHANGED_DEFAULTS = ("max_categories", "schedule", "wire", "learner", "gradient_epsilon")
+
 
 @dataclass(frozen=True)
 class TrainingPlan:
@@ -83,13 +86,17 @@ class TrainingPlan:
     def resumed(self, checkpoint: Mapping[str, Any]) -> Self:
         """Return the plan that a checkpoint was made under, or refuse if this one differs."""
         then, job, settings, rows = checkpoint["job"], self.job, self.settings, self.rows
+        defaults = json.loads(json.dumps(StrategySettings(target="y").stored()))
         if checkpoint["format"] < 3:
             rows = JobRows(rows.labels, settings, self.secret, is_old=True)
-            # Its default has risen since.
-            kept = {"max_categories": then["max_categories"]}
-            job, settings = job | kept, settings.model_copy(update=kept)
+            kept = {key: then[key] for key in _CHANGED_DEFAULTS if job[key] == defaults[key]}
+            parsed = StrategySettings(target="y", **kept)
+            job, settings = (
+                job | kept,
+                settings.model_copy(update={k: getattr(parsed, k) for k in kept}),
+            )
         # A key that came later cannot have been set.
-        then = json.loads(json.dumps(StrategySettings(target="y").stored())) | then
+        then = defaults | then
         changed = [key for key, value in job.items() if then[key] != value]
         if changed or checkpoint["labels"] != rows.digest():
             what = f"other settings ({', '.join(changed)})" if changed else "other labels"
@@ -132,11 +139,16 @@ class TrainingPlan:
             task=rows.task,
             targets=rows.training_targets,
             weights=rows.training_weights,
+            labels=rows.training_labels,
+            label_weights=rows.label_weights,
+            own_targets=rows.targets,
+            own_weights=rows.weights,
             overlap=overlap,
             pipeline=self.pipeline,
             trusted=self.trusted,
             secret=self.secret,
             rounds=self.rounds,
+            model=self.model,
         )
 
     def header(self, party: str, attempt: int, number: int) -> dict[str, Any]:

@@ -80,6 +80,17 @@ class JobRows:
                 key = self._noise_key(settings, secret)
                 self.training_targets = self._binned(settings.label_epsilon, key)
 
+    @property
+    def training_labels(self) -> torch.Tensor:
+        """`training_targets`, but a regression's true values in their own unit."""
+        is_true = self.task.is_regression and self.training_targets is self.targets
+        return torch.tensor(self.labels.values) if is_true else self.training_targets
+
+    @property
+    def label_weights(self) -> torch.Tensor | None:
+        """`training_weights` as they were read."""
+        return None if self.training_weights is None else torch.tensor(self.labels.weights)
+
     def digest(self) -> str:
         """Return a digest of everything read from the labels file. It never leaves the server."""
         digest = hashlib.sha256("\0".join(self.ids).encode())

@@ -17,8 +17,9 @@ from flwr_vfl.protocol.wire import size_of
 from flwr_vfl.store import storage
 from flwr_vfl.store.layout import HolderStore
 from flwr_vfl.strategies.finalizing import finalize, write_references
+from flwr_vfl.strategies.ledger import privacy_metrics, record_training
 from flwr_vfl.strategies.plan import TrainingPlan
-from flwr_vfl.strategies.setup import begin_training
+from flwr_vfl.strategies.setup import begin_training, check_overlap
 from flwr_vfl.strategies.state import TrainingState
 from flwr_vfl.transport.federation import Federation
 from flwr_vfl.transport.requests import read_embeddings
@@ -60,6 +61,7 @@ class TrainingRun:
                 self.federation.gather()
                 self.state = begin_training(plan, self.federation, initial.to_torch_state_dict())
             self.state.go_on_without(self.federation.absent)
+            record_training(self.state.plan, self.state.overlap.parties)
             self._save()
             self._lock = lock.pop_all()
 
@@ -97,13 +99,18 @@ class TrainingRun:
 
     def learn(self, number: int, replies: Iterable[Message]) -> bool:
         """Take in the replies to `step_messages`. Return whether they complete round `number`."""
-        if teams := self.state.due(number):
-            self.state.receive(teams, self._read(replies))
-        return bool(teams) and not self.state.due(number)
+        self.state.receive(self.state.due(number), self._read(replies))
+        if not self.state.due(number):
+            return True
+        if self.state.plan.schedule.rounds:
+            # Noisy sums are on disk before they leave, so that a rerun sends the very same.
+            self._save()
+        return False
 
     def complete_round(self, number: int) -> float | None:
         """Write a checkpoint, and return the round's validation loss if there is one."""
-        loss, rounds = self.state.record_round(number), self.state.plan.rounds
+        loss, plan = self.state.record_round(number), self.state.plan
+        rounds = plan.schedule.rounds or plan.rounds
         self._save()
         figure = "" if loss is None else f": validation loss {loss:.4f}"
         logger.info("Round %d of at most %d%s", number, rounds, figure)
@@ -112,8 +119,15 @@ class TrainingRun:
     def save_model(self, replies: Iterable[Message]) -> dict[str, Any]:
         """Fit the final model on the replies to `finish_messages`, save it, and return metrics."""
         logger.info("Fitting the final model")
-        model, metrics = finalize(self.state, self._read(replies))
-        metrics, files = metrics | self._totals(), self.state.plan.files
+        state, embeddings = self.state, self._read(replies)
+        files = state.plan.files
+        try:
+            state.log.notes += check_overlap(state.plan, state.overlap)
+        except InputError:
+            files.checkpoint.unlink()  # No rerun with these labels could finish it.
+            raise
+        model, metrics = finalize(state, embeddings)
+        metrics |= {"privacy": privacy_metrics(state.plan, model.bits_per_row)} | self._totals()
         storage.save_json(files.metrics, "metrics", metrics)
         write_references(self.state)
         model.save(files.folder)

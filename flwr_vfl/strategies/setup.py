@@ -98,9 +98,16 @@ def _match(
             log.notes.append(note)
             logger.info("%s", note)
         log.rows[party] = {"matched": matched, "dropped": max(0, found[party][1] - matched)}
-    flags = {party: held.numpy() for party, held in overlap.held.items()}
-    log.notes += check_matched(rows.labels, flags, rows.split.numpy() == TRAIN)
+    if not settings.hides_labels:
+        # Otherwise it waits until the end, since a party could read a label off a refusal.
+        log.notes += check_overlap(plan, overlap)
     return overlap, handles, log
+
+
+def check_overlap(plan: TrainingPlan, overlap: Overlap) -> list[str]:
+    """Refuse a target that is constant on the rows that parties hold, and return notes on it."""
+    flags = {party: held.numpy() for party, held in overlap.held.items() if party != OWN_FEATURES}
+    return check_matched(plan.rows.labels, flags, plan.rows.split.numpy() == TRAIN)
 
 
 def _start_requests(

@@ -151,7 +151,7 @@ class TrainingState:
         return {
             party: step(**self._header(party), schedule=name, **team.step_fields(party))
             for team in self.due(epoch)
-            for party in team.present
+            for party in team.asked
         }
 
     def finish_requests(self) -> dict[str, Finish]:

@@ -105,6 +105,7 @@ class VerticalStrategy(Strategy):
         self.after_saving: Callable[[], None] = lambda: None
         self._labels, self._store = labels, Path(store).expanduser()
         self._run: TrainingRun | None = None
+        self._is_other_loop = False
 
     def summary(self) -> None:
         """Log what is about to be trained."""
@@ -129,8 +130,13 @@ class VerticalStrategy(Strategy):
         """Train the heads on the new embeddings. Return the head when the round is complete."""
         with self._closing_on_error():
             run = self._run
-            if run is None or not run.learn(server_round, replies):
+            if run is None or not run.state.due(server_round):
                 return None, None
+            while not run.learn(server_round, replies):
+                if not self._is_other_loop:
+                    return None, None
+                # That loop makes one exchange a round, so the others are made here.
+                replies = run.deliver(run.step_messages(server_round))
             loss = run.complete_round(server_round)
             return run.arrays, MetricRecord({} if loss is None else {"validation-loss": loss})
 
@@ -228,22 +234,18 @@ class VerticalStrategy(Strategy):
         return self._run
 
     def _open_for_another_loop(self, grid: Grid, initial: ArrayRecord) -> None:
-        if SCHEDULES[self.settings.schedule].exchanges_per_round == "many":
-            raise InputError(
-                f"The {self.settings.schedule} schedule needs many exchanges a round, and this "
-                "loop makes one. Call VerticalStrategy.start, or use another schedule."
-            )
-        if self.rounds is None:
+        if (rounds := SCHEDULES[self.settings.schedule].rounds or self.rounds) is None:
             raise InputError(
                 "This loop does not tell the strategy which round is the last. Pass rounds=N to "
                 "VerticalStrategy, with the N that the loop runs."
             )
-        self._open(grid, initial, self.rounds, _TIMEOUT_SECONDS)
+        self._open(grid, initial, self.rounds or rounds, _TIMEOUT_SECONDS)
+        self._is_other_loop = True
 
     def _close(self) -> None:
         if self._run is not None:
             self._run.close()
-        self._run = None
+        self._run, self._is_other_loop = None, False
 
     @contextmanager
     def _closing_on_error(self) -> Iterator[None]:

@@ -1,0 +1,1 @@
+"""The default learner: a Bayesian model on smooth and kernel features, which learns from sums."""

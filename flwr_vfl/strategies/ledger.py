@@ -1,0 +1,57 @@
+"""What each party has been given about the labels, over all trainings of one store."""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from flwr_vfl.model_settings import OWN_FEATURES
+from flwr_vfl.privacy.accountant import DELTA, composed
+from flwr_vfl.store import storage
+from flwr_vfl.store.layout import HolderStore
+from flwr_vfl.strategies.plan import TrainingPlan
+
+_KIND = "privacy ledger"
+
+
+def record_training(plan: TrainingPlan, parties: list[str]) -> None:
+    """Write down that these parties are about to get a gradient. A second call changes nothing."""
+    store, settings = _store(plan), plan.settings
+    entry = {
+        "name": settings.model,
+        "date": datetime.now(UTC).date().isoformat(),
+        "gradient_epsilon": settings.sums_epsilon,
+        "label_epsilon": settings.label_epsilon,
+    }
+    with storage.locked(store.ledger_lock):
+        ledger = _read(store)
+        for party in parties:
+            if party != OWN_FEATURES:
+                ledger.setdefault(party, {}).setdefault(plan.model, entry)
+        storage.save_json(store.ledger, _KIND, {"parties": ledger})
+
+
+def privacy_metrics(plan: TrainingPlan, bits: Mapping[str, float | None]) -> dict[str, Any]:
+    """Return the ``privacy`` entry of the metrics, given each party's `bits` for a row."""
+    ledger, parties = _read(_store(plan)), {}
+    for party in sorted(bits.keys() - {OWN_FEATURES}):
+        epsilons = [entry["gradient_epsilon"] for entry in ledger.get(party, {}).values()]
+        total = None if None in epsilons else round(composed(epsilons), 3)
+        parties[party] = {
+            "bits_per_row": bits[party],
+            "trainings": len(epsilons),
+            "total_epsilon": total,
+        }
+    return {
+        "gradient_epsilon": plan.settings.sums_epsilon,
+        "delta": DELTA,
+        "bits_per_row": {party: own["bits_per_row"] for party, own in parties.items()},
+        "parties": parties,
+    }
+
+
+def _store(plan: TrainingPlan) -> HolderStore:
+    return HolderStore(plan.folder.parents[1])
+
+
+def _read(store: HolderStore) -> dict[str, dict[str, Any]]:
+    return storage.load_json(store.ledger, _KIND)["parties"] if store.ledger.exists() else {}
