@@ -66,7 +66,8 @@ def stored_model(subject: Subject, folder: Path, known: int, device: DeviceName)
 def known_weights(capture: Capture, device: DeviceName) -> Leak:
     """Invert the first release, knowing the initial weights and not the rotation."""
     chosen, scorer = shuffled(capture.transcript.train_rows)[:LINEUP], capture.own_scorer()
-    first, bottom = capture.transcript.embeddings(chosen)[0], capture.subject.bottom(capture.secret)
+    first = capture.transcript.embeddings(chosen)[0]
+    bottom = capture.subject.bottom(capture.secret, scorer)
     guess = KnownWeights(device=device)(bottom, first, scorer.inputs.shape[1:])
     return scorer.score(capture.rows[chosen], guess)
 

@@ -78,8 +78,8 @@ class Subject:
         """Return this party without its cap on versions, for a copy that may stop later."""
         return self.changed(max_versions=2**31) if self.settings.max_versions else self
 
-    def bottom(self, secret: bytes) -> nn.Module:
-        """Return the untrained bottom that `secret` gives, without its rotation.
+    def bottom(self, secret: bytes, scorer: Scorer | None = None) -> nn.Module:
+        """Return the untrained bottom that `secret` gives for these rows, without its rotation.
 
         For a party with another learner, it is the stand-in that an attacker would train.
         """
@@ -87,8 +87,9 @@ class Subject:
         if not self.settings.has_bottom:
             changes["width"] = self.settings.width or ESTIMATOR_WIDTH
         settings = self.settings.model_copy(update=changes)
-        example = self.scorer.inputs[:2].to(getattr(torch, settings.precision))
-        return build_bottom(settings, example, secret, self.scorer.preprocessor.state())
+        scorer = scorer or self.scorer
+        example = scorer.inputs[:2].to(getattr(torch, settings.precision))
+        return build_bottom(settings, example, secret, scorer.preprocessor.state())
 
     def architecture(self) -> nn.Module:
         """Return a bottom with the party's layers and none of its weights."""

@@ -166,7 +166,8 @@ class KernelModel(Estimator):
             logs = -np.logaddexp(0, -scores - special.logit(base))
         else:
             shares = base + scores * np.sqrt(np.mean(base * (1 - base)))
-            logs = np.log((shares + np.hypot(shares, _SOFT_ZERO)) / 2)
+            # Least squares gives shares that are too flat, and can be below zero.
+            logs = 2 * np.log((shares + np.hypot(shares, _SOFT_ZERO)) / 2)
         return np.asarray(logs - np.logaddexp.reduce(logs, 1, keepdims=True) - np.log(base))
 
     def estimate(self, inputs: Floats, loss: Loss) -> tuple[Floats, Floats]:
