@@ -53,8 +53,7 @@ def score_model(
     if any(hook.corrects for hook in model.pipeline.hooks):
         uncorrected = model.predict(test.blocks, test.mask, correct=False).scores
         metrics["test_uncorrected"] = Evaluation.of(model, test, uncorrected).scored.statistics()
-    tried = model.sample_to_certify(test)
-    strict = None if task.is_regression else model.predict(tried.blocks, tried.mask, certify=True)
+    tried, strict = (test, None) if task.is_regression else model.certify_cheaply(test)
     if strict and (proven := strict.proven(task, tried.targets)) is not None:
         by_class = [
             weighted_mean(proven[rows], rows_of(tried.weights, rows))

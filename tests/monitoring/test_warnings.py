@@ -8,7 +8,7 @@ import pytest
 from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
-from flwr_vfl import predict, train
+from flwr_vfl import Party, VflError, predict, train
 from flwr_vfl.monitoring.references import load_references
 from flwr_vfl.prediction.endpoint.api import Endpoint
 from flwr_vfl.prediction.endpoint.following import Follower
@@ -62,6 +62,30 @@ def test_only_a_partys_own_log_has_its_columns(out, tmp_path, caplog, matching):
     assert list(entry["psi"]) == ["x1"]
     assert not party_store(out, "shop").read_log("drift")
     assert "x1" not in caplog.text
+
+
+@pytest.mark.parametrize("matching", ["plain", "private"])
+@pytest.mark.parametrize("cells", [lambda f: 1000 * f["x1"], lambda f: "about " + f["id"]])
+def test_a_column_in_another_unit_or_unreadable_stops_the_party(out, tmp_path, matching, cells):
+    out = shutil.copytree(out, tmp_path / "out")
+    changed = PARTIES | {"bank": PARTIES["bank"].assign(x1=cells)}
+    with pytest.raises(VflError, match="column 'x1'"):
+        predict(out, changed, rows=ROWS[:50], matching=matching)
+    assert len(predict(out, PARTIES, rows=ROWS[:50], matching=matching)) == 50
+
+
+def test_the_label_holders_own_column_in_another_unit_is_refused(out):
+    with pytest.raises(VflError, match="column 'age'"):
+        predict(out, PARTIES, rows=ROWS[:50].assign(age=1000 * ROWS["age"]))
+
+
+def test_each_side_can_map_a_renamed_column(out):
+    bank, rows = PARTIES["bank"].rename(columns={"x1": "Debt"}), ROWS.rename(columns={"age": "t"})
+    with pytest.raises(VflError, match="rename = "):
+        predict(out, PARTIES | {"bank": bank}, rows=ROWS)
+    mapped = PARTIES | {"bank": Party(data=bank, rename={"debt": "x1"})}
+    scored = predict(out, mapped, rows=rows, rename={"t": "age"})
+    assert scored.equals(predict(out, PARTIES, rows=ROWS))
 
 
 def test_a_model_without_references_uses_its_sample_and_a_damaged_one_stops_nothing(
