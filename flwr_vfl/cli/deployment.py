@@ -32,7 +32,7 @@ def new(
     from flwr_vfl.flower import require
 
     commands = write_deployment(job, superlink)
-    print(f"Wrote {out}. Its README.md repeats these steps.\n\n{commands}", end="")
+    print(f"Wrote {out}. Its README.md repeats what follows.\n\n{commands}", end="")
     if unused := sorted(job.model_fields_set & _SIMULATED_ONLY):
         print_notes([f"Left out, since only a simulation uses them: {', '.join(unused)}."])
     try:

@@ -7,6 +7,7 @@ from typing import Any
 import tomli_w
 
 from flwr_vfl.clients.settings import PartySettings, beyond_preset
+from flwr_vfl.deployment.disclosure import disclosure
 from flwr_vfl.deployment.gateway import CONFIG_FILE, Gateway
 from flwr_vfl.deployment.instructions import instructions
 from flwr_vfl.deployment.label_holder import DEFAULT_FILE
@@ -65,7 +66,7 @@ _NO_LEVELS_WARNING = """\
 
 
 def write_deployment(job: Job, address: str) -> str:
-    """Write the deployment of `job` into its ``out`` folder, and return each side's commands.
+    """Write the deployment of `job` into its ``out`` folder, and return its README's text.
 
     Parameters
     ----------
@@ -76,14 +77,15 @@ def write_deployment(job: Job, address: str) -> str:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder. Choose another for the deployment.")
     gateway = Gateway.at(address)
-    commands = instructions(job.names, gateway)
+    steps = instructions(job.names, gateway)
+    readme = f"## What each side learns\n\n{disclosure(job)}\n## Steps\n\n{steps}"
     files = {
         "app/pyproject.toml": _PYPROJECT,
         "app/server_app.py": "from flwr_vfl import server_app\n\napp = server_app()\n",
         "app/client_app.py": "from flwr_vfl import party_app\n\napp = party_app()\n",
         f"label-holder/{DEFAULT_FILE}": _LABEL_HOLDER_HEADER + tomli_w.dumps(_label_holder(job)),
         f"label-holder/{CONFIG_FILE}": gateway.config(),
-        "README.md": f"# A flwr_vfl deployment\n\n{commands}",
+        "README.md": f"# A flwr_vfl deployment\n\n{readme}",
     }
     for name in job.names:
         party = job.parties[name]
@@ -96,7 +98,7 @@ def write_deployment(job: Job, address: str) -> str:
         files[f"parties/{name}/requirements.txt"] = party_requirements(party)
     for name, text in files.items():
         storage.write_bytes(out / name, text.encode(), private=False)
-    return commands
+    return readme
 
 
 def _label_holder(job: Job) -> dict[str, Any]:

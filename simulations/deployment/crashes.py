@@ -21,18 +21,18 @@ from simulations.deployment.descendants import server_app_pid
 from simulations.deployment.launching import deployed, renew_stores, run_or_exit
 from simulations.federations import print_row
 
-_STOCK, _SERVED = "stock", "served"
-_ROUNDS = 4
+_VICTIM = "one"
+_PARTIES = (_VICTIM, "other")
 
 
 def _kill_supernode(cluster: Cluster) -> None:
-    cluster.kill(_STOCK)
-    cluster.rejoin(_STOCK)
+    cluster.kill(_VICTIM)
+    cluster.rejoin(_VICTIM, serve=True)
 
 
 def _kill_serve(cluster: Cluster, *, during: bool) -> None:
     """Kill ``flwr-vfl serve``, and start it again once the label holder has noticed."""
-    name, store = f"{_SERVED}-serve", cluster.folder / "parties" / _SERVED / "store"
+    name, store = f"{_VICTIM}-serve", cluster.folder / "parties" / _VICTIM / "store"
     if during:
         # A party saves a request's number before it starts to work on it.
         (turn,) = store.glob("models/*/turn.safetensors")
@@ -40,14 +40,14 @@ def _kill_serve(cluster: Cluster, *, during: bool) -> None:
         while turn.stat().st_mtime_ns == before:
             time.sleep(0.001)
     else:
-        sent = cluster.output(_SERVED).count("Sent successfully")
-        cluster.wait_until(lambda: cluster.output(_SERVED).count("Sent successfully") > sent, name)
+        sent = cluster.output(_VICTIM).count("Sent successfully")
+        cluster.wait_until(lambda: cluster.output(_VICTIM).count("Sent successfully") > sent, name)
     cluster.kill(name)
     began = time.monotonic()
     cluster.wait_until(lambda: "Looking for it again" in cluster.output("run"), "run")
     noticed = next(line for line in cluster.output("run").splitlines() if "Looking for" in line)
     print(f"After {time.monotonic() - began:.0f} s: {noticed}")
-    cluster.start_serving(_SERVED)
+    cluster.start_serving(_VICTIM)
 
 
 def _kill_server_app(cluster: Cluster) -> None:
@@ -71,18 +71,18 @@ _CRASHES: dict[str, Callable[[Cluster], None]] = {
 def _job(folder: Path) -> Job:
     keys = digits_job(2)
     keys["labels"].to_csv(folder / "labels.csv", index=False)
-    parties = {name: folder / f"{name}.npz" for name in (_STOCK, _SERVED)}
+    parties = {name: folder / f"{name}.npz" for name in _PARTIES}
     for file, (ids, images) in zip(parties.values(), keys["parties"].values(), strict=True):
         np.savez(file, id=ids, x=images)
     keys |= {"labels": folder / "labels.csv", "parties": parties, "out": folder / "deployment"}
-    return Job.parse(keys | {"seed": 0, "rounds": _ROUNDS}, "digits")
+    return Job.parse(keys | {"seed": 0}, "digits")
 
 
 def _train(cluster: Cluster, crash: Callable[[Cluster], None]) -> str:
-    """Train with a crash in the second round, and return how the training went on."""
+    """Train with a crash between the two sets of sums, and return how the training went on."""
 
     def steps() -> int:
-        return cluster.output(_STOCK).count(f"Receiving: {STEP}")
+        return cluster.output(_VICTIM).count(f"Receiving: {STEP}")
 
     before = steps()
     cluster.submit("run")
@@ -107,7 +107,7 @@ def main() -> None:
     options, same = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
         job = _job(Path(folder))
-        with deployed(job, [_SERVED]) as cluster:
+        with deployed(job, _PARTIES) as cluster:
             run_or_exit(cluster)
             undisturbed = _predictions(cluster)
             print_row(["killed", "went on", "same predictions"])

@@ -6,6 +6,7 @@ kills two parties. It exits with 1 if any of the checks that it prints fails.
 
 import argparse
 import contextlib
+import logging
 import tempfile
 import time
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ import tomli_w
 
 from flwr_vfl import Job
 from flwr_vfl.deployment.label_holder import DEFAULT_FILE
+from flwr_vfl.log import logger
 from flwr_vfl.settings import merged, read_toml
 from simulations.deployment import lifecycle_checks as checks
 from simulations.deployment.cluster import Cluster
@@ -40,6 +42,7 @@ def main() -> None:
     parser.add_argument("--rate", type=float, default=2, help="calls a second")
     parser.add_argument("--work", type=Path, help="a new folder that keeps the files and logs")
     options = parser.parse_args()
+    logger.setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as temporary:
         folder = (options.work or Path(temporary)).absolute()
         job, ids = _job(options.data, folder, options.rows)
@@ -127,7 +130,7 @@ def _join(cluster: Cluster, file: Path) -> None:
     """Add a partner as the manual says."""
     holder, own = cluster.holder / DEFAULT_FILE, cluster.folder / "parties" / JOINING
     own.mkdir()
-    keys = {"name": JOINING, "store": "store", "data": {LATER: str(file)}}
+    keys = {"name": JOINING, "store": "store", "data": dict.fromkeys(("train", LATER), str(file))}
     (own / "party.toml").write_text(tomli_w.dumps(keys))
     _edit(holder, parties=[*read_toml(holder)["parties"], JOINING])
     cluster.register(JOINING)
@@ -140,7 +143,12 @@ def _kill(cluster: Cluster, traffic: Traffic, party: str) -> None:
     traffic.dead.add(party)
     cluster.kill(party)
     cluster.kill(f"{party}-serve")
-    cluster.wait_until(lambda: party in traffic.client.get("/ready").json()["failed"], "endpoint")
+
+    def is_known() -> bool:
+        time.sleep(1)
+        return party in traffic.client.get("/ready").json()["failed"]
+
+    cluster.wait_until(is_known, "endpoint")
 
 
 def _edit(file: Path, **keys: Any) -> None:

@@ -28,7 +28,7 @@ from simulations.deployment.cluster import shell_blocks
 from tests.federations import record, tables, write
 
 NEW = "new --labels labels.csv --target y --party a.csv --party 'my shop=b.csv' --out out"
-SETTINGS = "--set rounds=1 --set defense=none --set seed=3 --set parties.a.max_ids=70"
+SETTINGS = "--set gradient_epsilon=off --set defense=none --set seed=3 --set parties.a.max_ids=70"
 
 
 def command(line):
@@ -74,13 +74,32 @@ def test_each_side_gets_its_own_settings_and_nobody_the_seed(out):
         "store": "store",
         "target": "y",
         "defense": "none",
-        "rounds": 1,
+        "gradient_epsilon": "off",
         "labels": labels,
         "rows": {},
     }
     assert (
         "register 'my shop' 'parties/my shop/node-key.pub' vfl" in (out / "README.md").read_text()
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "said", "unsaid"),
+    [
+        ("", ["encrypted", "ε = 3 ", "From a, my shop it gets at most 5 bits"], ["**"]),
+        ("--set gradient_epsilon=off", ["can read every training label"], ["encrypted"]),
+        ("--set gradient_epsilon=off --label-epsilon 2", ["randomised at ε = 2"], ["**"]),
+        ("--set schedule=epoch", ["can read every training label", "real numbers"], ["bits"]),
+        ("--set parties.a.levels=4", ["From a it gets at most 2 bits", "From my shop"], ["**"]),
+    ],
+)
+def test_the_readme_says_what_these_settings_reveal(tmp_path, monkeypatch, flags, said, unsaid):
+    monkeypatch.chdir(tmp_path)
+    assert command(f"{NEW} {flags}") == 0
+    readme = " ".join(Path("out/README.md").read_text().split())
+    assert [words for words in (*said, *unsaid) if words in readme] == said
+    party = Path("out/parties/a/party.toml").read_text()
+    assert ('Remove the line to refuse.\nlevels = "off"' in party) == ("epoch" in flags)
 
 
 def test_new_takes_every_flag_of_train(tmp_path, monkeypatch, capsys):
@@ -187,8 +206,8 @@ def test_a_party_reads_what_it_released_and_refused(out, capsys):
     manifest = storage.load_json(holder.parent / "store/models/default/manifest.json", "manifest")
     for end in (
         "2 predict train 120",
-        f"{manifest['model'][:8]} sealed 1 60 16 0.0 -",
-        f"{manifest['model'][:8]} predict 2 120 16 0.0 -",
+        f"{manifest['model'][:8]} sealed 1 60 1 0.0 4.58",
+        f"{manifest['model'][:8]} predict 2 120 1 0.0 4.58",
         "A run asked to predict, and 'allow' is 'train'.",
     ):
         assert any(line.endswith(end) for line in lines), lines
@@ -222,7 +241,7 @@ def test_a_party_can_tighten_the_preset_that_was_written_for_it(tmp_path, monkey
 def test_a_scorecard_releases_one_version_and_its_bits_are_counted(tmp_path, monkeypatch, capsys):
     write(tables(60, ("a", "b")), tmp_path)
     monkeypatch.chdir(tmp_path)
-    assert command(f"{NEW} --scorecard --set party.max_versions=1") == 0
+    assert command(f"{NEW} --scorecard --set party.max_versions=1 {SETTINGS}") == 0
     party, holder = Path("out/parties/a/party.toml"), Path("out/label-holder/label-holder.toml")
     assert read_toml(party)["learner"] == "trees"
     assert "lightgbm" in party.with_name("requirements.txt").read_text()

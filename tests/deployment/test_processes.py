@@ -52,7 +52,7 @@ def job(keys, tmp_path_factory):
     folder = tmp_path_factory.mktemp("deployment")
     early = {name: frame[:200] for name, frame in keys["parties"].items()}
     files = write(keys | {"labels": keys["labels"][:200], "parties": early}, folder / "data")
-    return make_job(files, folder / "out", rounds=1, patience=900)
+    return make_job(files, folder / "out", patience=900)
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +90,10 @@ def cluster(job):
 def test_a_second_run_scores_new_rows_as_a_simulation_does(cluster, job, keys, tmp_path):
     path = cluster.holder / "store" / "models" / "default" / "metrics.json"
     metrics = storage.load_json(path, "metrics")
-    assert (metrics["rows"], metrics["exchanges"]) == (200, 5)
+    assert (metrics["rows"], metrics["exchanges"]) == (200, 7)
+    assert metrics["privacy"]["gradient_epsilon"] == 3
+    # The ciphertexts: in the clear, all that crosses for so few rows is far less.
+    assert metrics["bytes"] > 1e6
     new = {name: frame[200:] for name, frame in keys["parties"].items()}
     new["c"] = new["c"][1:]
     for name, frame in new.items():
@@ -109,7 +112,7 @@ def test_a_second_run_scores_new_rows_as_a_simulation_does(cluster, job, keys, t
     assert found["missing"].tolist() == ["c"] + [""] * 39
     assert (found["prediction"] == keys["labels"]["y"][200:].to_numpy()).mean() > 0.85
     files = {name: party.data for name, party in job.parties.items()}
-    flwr_vfl.train(labels=job.labels, target="y", parties=files, out=tmp_path, rounds=1, seed=0)
+    flwr_vfl.train(labels=job.labels, target="y", parties=files, out=tmp_path, seed=0)
     simulated = flwr_vfl.predict(tmp_path, new, rows=rows)
     assert found["probability"].tolist() == pytest.approx(list(simulated["probability"]), abs=0.01)
 
@@ -127,7 +130,7 @@ def test_a_scorecard_trains_and_explains_live(cluster, job):
     rows = [{"id": "00007"}, {"id": "stranger"}]
     reply = client.post("/v1/predict", json={"rows": rows, "certify": True, "explain": True})
     known, unknown = reply.json()["predictions"]
-    assert (known["missing"], unknown["missing"]) == ("", "b|c")
+    assert (known["missing"], unknown["missing"], unknown["prediction"]) == ("", "b|c", None)
     assert int(known["prediction"]) == pd.read_csv(job.labels)["y"][7]
     points = known["points_base"] + known["points_b"] + known["points_c"]
     assert 1 / (1 + math.exp(-points)) == pytest.approx(known["probability"], abs=1e-4)
