@@ -1,11 +1,6 @@
 """Score new rows with a stored model, over any Flower grid."""
 
-import contextlib
-import math
-import threading
-import time
 from collections.abc import Iterable, Mapping
-from concurrent.futures import wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -19,29 +14,29 @@ from flwr_vfl.data.sources.reading import read_table
 from flwr_vfl.data.table import Table
 from flwr_vfl.errors import InputError, PartyError, explain_memory
 from flwr_vfl.log import logger
-from flwr_vfl.model_settings import OWN_FEATURES, StrategySettings
+from flwr_vfl.model_settings import OWN_FEATURES
+from flwr_vfl.prediction.asking import Asker
 from flwr_vfl.prediction.drift import DriftMonitor, Tallies
 from flwr_vfl.prediction.failures import (
     FailureRule,
-    Flags,
-    NeededError,
-    emptied,
-    joined_names,
-    named_flags,
 )
-from flwr_vfl.prediction.model import Manifest, ServerModel
+from flwr_vfl.prediction.loading import (
+    check_columns,
+    check_names,
+    load_model,
+    lookup_plan,
+    parties_in,
+)
+from flwr_vfl.prediction.model import ServerModel
 from flwr_vfl.prediction.scoring import Scorer
 from flwr_vfl.prediction.settings import PredictionSettings
 from flwr_vfl.prediction.stand_ins import StandIns
-from flwr_vfl.settings import suggest
 from flwr_vfl.store.layout import HolderStore
 from flwr_vfl.store.promotions import ID_DIGITS, ModelWatch, model_in_use
 from flwr_vfl.transport.dispatch import Dispatcher
-from flwr_vfl.transport.federation import AbsentError, Federation
-from flwr_vfl.transport.liveness import cause_of, missed
-from flwr_vfl.transport.lookups import LookupPlan, Lookups
-from flwr_vfl.transport.rows import MAX_CACHED_IDS, Ids, PartyRows
-from flwr_vfl.transport.settings import CONNECTION
+from flwr_vfl.transport.federation import Federation
+from flwr_vfl.transport.lookups import Lookups
+from flwr_vfl.transport.rows import MAX_CACHED_IDS
 
 ACCEPTING = "To accept answers without a party, list it under 'optional' or 'without'."
 
@@ -133,31 +128,18 @@ class GridPredictor:
         self.model, self.options, self._scorer = model, options, Scorer(model)
         manifest, settings, self._one_call = model.manifest, model.settings, one_call
         self.home, self.files = store, HolderStore(store).model(options.model)
-        _check_names(options, {*manifest.weights, *known})
+        check_names(options, {*manifest.weights, *known})
         self.drift = DriftMonitor(self.files.folder)
         self._watch = ModelWatch(self.files, manifest.model)
-        self._rule = FailureRule(StandIns(model, self.files.folder), options)
-        # The rule runs the model too, whose hooks need not be thread-safe.
-        self._running = threading.Lock()
+        self._rule = FailureRule(manifest.parties, StandIns(model, self.files.folder), options)
         wanted = set(reachable or manifest.weights) - set(options.without)
         self.parties = [party for party in manifest.weights if party in wanted]
         self._left_out = manifest.weights.keys() - wanted
-        plan = LookupPlan(
-            store=store,
-            model=manifest.model,
-            manifest=manifest.digest,
-            widths=dict(zip(manifest.parties, manifest.widths, strict=True)),
-            weights=manifest.weights,
-            dataset=settings.dataset,
-            matching=settings.matching,
-            precision=settings.precision,
-            cache_seconds=options.cache_seconds,
-        )
         # Each call decides for itself whom it can do without, so nobody is given up for good.
         connection = settings.model_copy(update={"continue_without": False})
-        self._lookups = Lookups(plan)
+        self._lookups = Lookups(lookup_plan(store, manifest, settings, options.cache_seconds))
         federation = Federation(grid, self.parties, connection, options.timeout)
-        self._dispatcher = Dispatcher(federation, self._lookups.converse)
+        self.asker = Asker(Dispatcher(federation, self._lookups.converse), options)
 
     @classmethod
     def load(
@@ -209,12 +191,11 @@ class GridPredictor:
         lacking = {p: self._lookups.caches[p].fill(table.ids, rows[p]) for p in self.parties}
         wanted = {party: table.ids[which] for party, which in lacking.items() if which.any()}
         absent = self._left_out | ({OWN_FEATURES} if inputs is None else set())
-        down = self._known_down(wanted, options.deadline)
-        self._check(down, absent)
-        answers, failures = self._ask(
-            {p: wanted[p] for p in wanted if p not in down}, options.deadline
-        )
-        self._check(failures := failures | down, absent)
+        down = self.asker.known_down(wanted, options.deadline) if options.deadline else {}
+        self._rule.check(down, absent)
+        wanted = {party: ids for party, ids in wanted.items() if party not in down}
+        answers, failures = self.asker.ask(wanted, options.deadline)
+        self._rule.check(failures := failures | down, absent)
         for party, answer in answers.items():
             rows[party].put(lacking[party], answer)
         notes = [
@@ -222,9 +203,9 @@ class GridPredictor:
             for party in answers
             if self._one_call and not rows[party].held.any()
         ]
-        with self._running:
+        with self._rule.running:
             frame = self._scorer.score(table, inputs, rows, options, notes)
-            frame = self._without_guesses(frame, failures, lacking, notes)
+        frame = self._rule.without_guesses(frame, failures, lacking, notes)
         tallies = self.drift.tally(rows, failures, inputs)
         notes += self.drift.warnings(tallies, frame["suspects"])
         cached = len(table) - int(np.any([*lacking.values()], axis=0).sum())
@@ -249,83 +230,17 @@ class GridPredictor:
         self._lookups.drop_erased()
         absent: dict[str, str] = {}
         for part in np.array_split(ids, max(1, len(ids) // _PREFETCH_IDS)):
-            absent |= self._ask({p: part for p in self.parties if p not in absent}, None)[1]
+            absent |= self.asker.ask({p: part for p in self.parties if p not in absent}, None)[1]
         return absent
 
-    def prepare(self) -> dict[str, str]:
-        """Find the parties and get their tables. Return why, for each that gave no answer."""
-        return self._ask(dict.fromkeys(self.parties, np.array([], dtype=object)), None)[1]
-
-    def probe(self, *, only_failed: bool = False, seconds: float = 0) -> None:
-        """Ask the parties that were not just heard from about no id, and wait up to `seconds`."""
-        liveness = self._dispatcher.liveness
-        due = [party for party, one in liveness.items() if one.is_due(only_failed)]
-        asked = [self._dispatcher.probe(party) for party in due]
-        wait([answer for answer in asked if answer], seconds)
-
-    @property
-    def is_starting(self) -> bool:
-        """Whether some party's first answer is still awaited, and not yet overdue."""
-        deadline = self.options.deadline or math.inf
-        records = self._dispatcher.liveness.values()
-        return any(one.ended_at == -math.inf and not one.silence(deadline) for one in records)
-
-    def failing(self) -> dict[str, str]:
-        """Return why, for each party whose answer is overdue or whose last exchange failed."""
-        deadline, liveness = self.options.deadline or math.inf, self._dispatcher.liveness
-        causes = {party: one.silence(deadline) or one.failure for party, one in liveness.items()}
-        return {party: cause for party, cause in causes.items() if cause}
+    def prepare(self) -> None:
+        """Find the parties and get their tables."""
+        self.asker.prepare()
 
     def check_ready(self) -> None:
         """Raise what a call would raise now, as far as is known. It asks no party."""
         self._watch.check()
-        self._check(failing := self.failing(), self._left_out)
-        if failing.keys() | self._left_out >= set(self.model.manifest.parties):
-            raise NeededError(failing, "No other side has the rows.")
-
-    def _check(self, failures: Mapping[str, str], absent: set[str]) -> None:
-        if failures:
-            with self._running:
-                self._rule.check(failures, absent & {*self.model.manifest.parties})
-
-    def _known_down(self, parties: Iterable[str], deadline: float | None) -> dict[str, str]:
-        """Return why, for each party that has been silent for `deadline` already."""
-        down = {}
-        for party in parties if deadline else ():
-            liveness = self._dispatcher.liveness[party]
-            is_stale = time.monotonic() - liveness.ended_at > (deadline or 0)
-            if is_stale and not self._dispatcher.is_asking(party):
-                liveness.waiting_since = math.inf
-            if cause := liveness.silence(deadline or 0):
-                down[party] = cause
-                self._dispatcher.probe(party)
-        return down
-
-    def _without_guesses(
-        self,
-        frame: pd.DataFrame,
-        failures: Mapping[str, str],
-        asked: Mapping[str, Flags],
-        notes: list[str],
-    ) -> pd.DataFrame:
-        """Add the column ``failed``, and empty the rows of which too little is known."""
-        parties, nobody = self.model.manifest.parties, np.zeros(len(frame), bool)
-        failed = np.stack([asked[p] if p in failures else nobody for p in parties], axis=1)
-        held = ~named_flags(parties, frame["missing"])
-        refused = self._rule.unanswerable(parties, held, failed)
-        if failures and refused.all():
-            raise NeededError(failures, "Those that could stand in lack the rows.")
-        if refused.any():
-            notes.append(
-                f"{refused.sum():,} row(s) have no prediction: a party failed, and those that "
-                "could stand in for it lack them."
-            )
-        if (unknown := ~held.any(1) & ~refused).any():
-            notes.append(
-                f"{unknown.sum():,} row(s) have no prediction: no party gave anything for them. "
-                "Ids are compared as in training, so leading zeros and case can matter."
-            )
-        return emptied(frame, refused | unknown).assign(failed=joined_names(parties, failed))
+        self._rule.check(self.asker.failing(), self._left_out)
 
     def _chosen(self, choices: Mapping[str, Any]) -> PredictionSettings:
         if not choices:
@@ -334,63 +249,5 @@ class GridPredictor:
             raise InputError(f"'{key:.80}' cannot differ between calls. Give it to the Predictor.")
         parsed = PredictionSettings.parse(choices, "predict()")
         options = self.options.model_copy(update={key: getattr(parsed, key) for key in choices})
-        _check_columns(self.model, options)
+        check_columns(self.model, options)
         return options
-
-    def _ask(
-        self, wanted: Mapping[str, Ids], deadline: float | None
-    ) -> tuple[dict[str, PartyRows], dict[str, str]]:
-        """Return the parties' answers, and for each of the others why it gave none.
-
-        Without a deadline, a refusal is raised at once, unless its party is optional.
-        """
-        answers: dict[str, PartyRows] = {}
-        failures: dict[str, str] = {}
-        with contextlib.closing(self._dispatcher.ask(wanted, deadline)) as outcomes:
-            for party, outcome in outcomes:
-                if isinstance(outcome, PartyRows):
-                    answers[party] = outcome
-                    continue
-                failures[party] = cause_of(outcome)
-                may_go_on = isinstance(outcome, AbsentError) and self.options.continue_without
-                if not (deadline or may_go_on or party in self.options.optional):
-                    raise outcome
-        for party in wanted.keys() - answers.keys() - failures.keys():
-            failures[party] = missed(deadline or 0)
-        return answers, failures
-
-
-def parties_in(store: Path) -> set[str]:
-    """Return the parties of all models in the label holder's `store`."""
-    parties: set[str] = set()
-    for folder in HolderStore(store).model_folders():
-        with contextlib.suppress(InputError):
-            parties.update(Manifest.load(folder).weights)
-    return parties
-
-
-def _check_names(options: PredictionSettings, parties: set[str]) -> None:
-    for key, names in (("without", options.without), ("optional", options.optional)):
-        for name in set(names) - parties:
-            raise InputError(f"'{key}' names no party {name!r:.80}. {suggest(name, [*parties])}")
-
-
-def load_model(store: Path, options: PredictionSettings) -> ServerModel:
-    """Return the stored model with the settings that a prediction may change."""
-    # The training's cut-off is not that of new rows.
-    given = options.model_fields_set | CONNECTION | {"until"}
-    changed = given & StrategySettings.model_fields.keys()
-    overrides = {name: getattr(options, name) for name in changed}
-    model = ServerModel.load(HolderStore(store).model(options.model).folder, overrides)
-    _check_columns(model, options)
-    return model
-
-
-def _check_columns(model: ServerModel, options: PredictionSettings) -> None:
-    """Refuse to add columns that this model cannot give."""
-    if options.certify and model.tolerated_liars is None:
-        raise InputError(
-            "Certificates need parties with levels and at most 10,000 combinations of messages a "
-            "row, or a scorecard, or a classification model trained with the defence 'rvfr'. "
-            "Predict without certify, or train again."
-        )

@@ -18,8 +18,9 @@ from flwr_vfl.errors import InputError, explain_memory
 from flwr_vfl.log import logger
 from flwr_vfl.model_settings import OWN_FEATURES
 from flwr_vfl.prediction.failures import named_flags
+from flwr_vfl.prediction.loading import load_model, parties_in
 from flwr_vfl.prediction.model import ServerModel
-from flwr_vfl.prediction.predictor import GridPredictor, Scores, load_model, parties_in
+from flwr_vfl.prediction.predictor import GridPredictor, Scores
 from flwr_vfl.prediction.settings import PredictionSettings
 from flwr_vfl.settings import suggest
 from flwr_vfl.simulation.job import INHERITED, as_party_keys
@@ -196,10 +197,10 @@ class SimulatedPredictor(GridPredictor):
         for note in notes:
             logger.warning("%s", note)
 
-    def prepare(self) -> dict[str, str]:
+    def prepare(self) -> None:
         """Have every party read its file and load its model."""
         with own_logs({node.name: node.store for node in self._nodes}):
-            return super().prepare()
+            super().prepare()
 
 
 def model_name(folder: Path) -> str:

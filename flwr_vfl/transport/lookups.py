@@ -43,15 +43,14 @@ class LookupPlan:
     ----------
     store : Path
         The label holder's.
-    model, manifest : str
-        The model's id and digest, as a `ModelRequest` has them.
+    halves : mapping
+        By party, the model's id and digest, as a `ModelRequest` has them.
     widths, weights : mapping
         By party, what its answers must have.
     """
 
     store: Path
-    model: str
-    manifest: str
+    halves: Mapping[str, tuple[str, str]]
     widths: Mapping[str, int]
     weights: Mapping[str, str | None]
     dataset: str
@@ -125,13 +124,8 @@ class Lookups:
         return asked
 
     def _about(self, party: str, asked: _Asked) -> dict[str, Any]:
-        plan = self._plan
-        return {
-            "party": party,
-            "model": plan.model,
-            "manifest": plan.manifest,
-            "token": asked.token,
-        }
+        model, manifest = self._plan.halves[party]
+        return {"party": party, "model": model, "manifest": manifest, "token": asked.token}
 
     def _look_up_plain(self, party: str, asked: _Asked) -> Conversation:
         ids = asked.plain
@@ -148,7 +142,8 @@ class Lookups:
 
         plan, count = self._plan, len(asked.ids)
         if (copy := self._copies.get(party)) is None:
-            copy = self._copies[party] = TableCopy(plan.store, plan.model, plan.dataset, party)
+            model = plan.halves[party][0]
+            copy = self._copies[party] = TableCopy(plan.store, model, plan.dataset, party)
         known, keys = np.zeros(count, bool), np.zeros((count, SECRET_BYTES), np.uint8)
         if is_batch:
             known, recalled = copy.recall(asked.inputs)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from flwr_vfl.clients.sequencing import FORGOTTEN
-from flwr_vfl.data.labels.reading import read_labels
 from flwr_vfl.data.options import LabelOptions
 from flwr_vfl.errors import InputError
+from flwr_vfl.evaluation.learnt_rows import training_ids
 from flwr_vfl.monitoring.references import save_references
 from flwr_vfl.prediction.drift import references_from_sample
 from flwr_vfl.store import storage
@@ -42,23 +42,12 @@ def normalizes(model: StoredModel) -> bool:
 
 
 def add_tags(model: StoredModel, label_files: Iterable[Path]) -> bool:
-    """Give tags to a label holder's model that has none, if it was trained on such a file.
-
-    A file is taken if it has as many rows, and the same label for every row of the sample.
-    """
-    sample = storage.load(model.files.sample, "embeddings")[1]
-    metrics = storage.load_json(model.files.metrics, "metrics")
+    """Give tags to a label holder's model that has none, if it was trained on such a file."""
     keys = {key: value for key, value in model.settings.items() if key in LabelOptions.model_fields}
-    for file in label_files:
-        with suppress(InputError):
-            labels = read_labels(file, LabelOptions.parse(keys, str(model.folder)))
-            if len(labels) != metrics["rows"] + metrics["rows_held_by_nobody"]:
-                continue
-            read, stored = torch.tensor(labels.values)[sample["rows"]], sample["targets"]
-            if read.shape == stored.shape and _standard(read).allclose(_standard(stored), 0, 1e-3):
-                save_tags(model.files.tags, labels.ids, secret_of(model))
-                return True
-    return False
+    ids = training_ids(model.files, LabelOptions.parse(keys, str(model.folder)), label_files)
+    if ids is not None:
+        save_tags(model.files.tags, ids, secret_of(model))
+    return ids is not None
 
 
 def forget_rows(model: StoredModel, positions: Tensor | None, changes: Changes) -> None:
@@ -101,8 +90,3 @@ def _forget_party_rows(model: StoredModel, positions: Tensor | None, changes: Ch
 def secret_of(model: StoredModel) -> bytes:
     """Return the secret of the store that has `model`."""
     return bytes.fromhex(storage.load(SideStore(model.store).secret, "secret")[0]["secret"])
-
-
-def _standard(values: Tensor) -> Tensor:
-    values = values.double() - values.double().mean(0)
-    return values / values.std(0).clamp_min(1e-12)

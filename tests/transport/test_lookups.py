@@ -1,5 +1,6 @@
 """Live scoring over a grid whose parties, like deployed ones, remember nothing but their stores."""
 
+import itertools
 import shutil
 import threading
 import time
@@ -292,7 +293,7 @@ def test_calls_that_wait_share_the_next_exchange(threaded, deadline, sizes, monk
     expected, predictor = threaded.expected(), threaded.predictor(deadline=deadline)
     predictor.predict(IDS[:1])
     threaded.requests.clear()
-    gate, dispatcher = threading.Event(), predictor._predictor._dispatcher
+    gate, dispatcher = threading.Event(), predictor._predictor.asker._dispatcher
     threaded.before = lambda name, message: gate.wait()
     rows = [0, 1, 2, 2, 110, 3, 1, 4]
     with ThreadPoolExecutor(len(rows)) as threads:
@@ -314,7 +315,7 @@ def test_small_calls_that_share_an_exchange_never_show_which_ids_return(sides, m
     monkeypatch.setattr("flwr_vfl.transport.lookups.BATCH_IDS", 50)
     predictor = sides.predictor()
     predictor.predict(ROWS)
-    dispatcher = predictor._predictor._dispatcher
+    dispatcher = predictor._predictor.asker._dispatcher
     for part in (IDS[:40], IDS[40:80]):
         dispatcher._queue({"b": _Question(np.array(part, dtype=object))}, in_background=False)
     sides.requests.clear()
@@ -352,14 +353,14 @@ def test_at_the_deadline_a_slow_party_is_named_and_later_taken_back(threaded, ki
             gate.wait()
 
     threaded.before = before
-    answers = (predictor.predict(ROWS[:2]) for _ in range(100))
+    answers = (predictor.predict(ROWS[:2]) for _ in itertools.count())
     found = next(frame for frame in answers if frame["missing"][0] == "b")
     # If it waited for a party that is known to be down, it would hold this thread and the gate.
-    predictor._predictor._dispatcher.liveness["b"].waiting_since -= 1e6
+    predictor._predictor.asker._dispatcher.liveness["b"].waiting_since -= 1e6
     same(predictor.predict(ROWS[:2], deadline=1e6), found)
     gate.set()
     same(found, threaded.expected(ROWS[:2], without=["b"]).assign(failed="b"))
-    while predictor._predictor.failing():
+    while predictor._predictor.asker.failing():
         time.sleep(0.01)
     same(predictor.predict(ROWS[:2], deadline=60), threaded.expected(ROWS[:2]))
 

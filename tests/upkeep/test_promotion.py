@@ -46,6 +46,7 @@ def test_the_promoted_model_is_the_one_in_use_until_it_is_rolled_back_or_deleted
 def test_a_model_that_a_party_cannot_serve_never_replaces_the_one_in_use(cli, out, grid):
     cli(f"models out --promote '{OLD}'")
     follower = Follower(lambda: GridPredictor.load(grid, out / "server", {"deadline": 60}))
+    follower.current.prepare()
     folder = max((out / "parties/b/models").iterdir(), key=lambda path: path.stat().st_mtime)
     shutil.rmtree(folder)
     cli("models out --promote new")

@@ -84,12 +84,12 @@ class Endpoint:
         """Say whether a prediction could be served now. With the token, also say why."""
         predictor, status = self._follower.current, 200
         about: dict[str, Any] = {}
-        predictor.probe(seconds=_READY_SECONDS)
+        predictor.asker.probe(seconds=_READY_SECONDS)
         try:
             predictor.check_ready()
         except VflError as error:
             status, about = 503, {"detail": str(error)}
-        about |= _model_of(predictor) | {"failed": sorted(predictor.failing())}
+        about |= _model_of(predictor) | {"failed": sorted(predictor.asker.failing())}
         about |= {"pending": problem} if (problem := self._follower.problem) else {}
         state = {"status": "ready" if status == 200 else "not ready"}
         return _json(state | (about if self._has_token(request) else {}), status)

@@ -60,7 +60,7 @@ class Follower:
 
     def step(self) -> None:
         """Look for parties that are down and for a change of model. It waits for no party."""
-        self.current.probe(only_failed=True)
+        self.current.asker.probe(only_failed=True)
         if (stamp := self._stamp()) != self._seen or time.monotonic() >= self._retry_at:
             self._seen, self._next, self._retry_at = stamp, None, float("inf")
             try:
@@ -75,8 +75,9 @@ class Follower:
                 logger.info("%s", self.problem)
         if (waiting := self._next) is None:
             return
-        waiting.probe(only_failed=True)
-        if waiting.is_starting:
+        waiting.asker.probe(only_failed=True)
+        # A party that is only slow to seal its table is waited for, even if it is dispensable.
+        if waiting.asker.unheard() - self.current.asker.failing().keys():
             return
         try:
             waiting.check_ready()

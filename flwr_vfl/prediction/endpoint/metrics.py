@@ -82,7 +82,7 @@ class Metrics:
     def log_parties(self) -> None:
         """Log which parties have stopped or started answering since the last call."""
         predictor = self._follower.current
-        failing = predictor.failing()
+        failing = predictor.asker.failing()
         before, self._failing = self._failing, set(failing)
         for party in predictor.parties:
             if party in failing and party not in before:
@@ -93,7 +93,7 @@ class Metrics:
     def text(self) -> bytes:
         """Return the metrics in Prometheus's text format."""
         predictor = self._follower.current
-        failing = predictor.failing()
+        failing = predictor.asker.failing()
         self._up.clear()
         for party in predictor.parties:
             self._up.labels(party).set(party not in failing)
