@@ -48,6 +48,7 @@ class StrategySettings(LabelOptions, LearnerSettings, ScheduleSettings, Connecti
     """
 
     model: Name = "default"
+    base: str | None = None
     dataset: Name = "train"
     threshold: float = Field(default=0.5, gt=0, lt=1)
     loss: Literal["auto"] | LossName = "auto"

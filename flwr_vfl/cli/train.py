@@ -25,6 +25,9 @@ def described_job(
     id_: options.Id = None,
     party: options.Parties = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="The folder for the model.")] = None,
+    base: Annotated[
+        Path | None, Option(metavar="DIR", help="Keep this model's parties, and train only others.")
+    ] = None,
     defense: Annotated[str | None, Option(metavar="rvfr|none", help="Default: rvfr.")] = None,
     scorecard: options.Scorecard = False,
     max_influence: options.MaxInfluence = None,
@@ -62,6 +65,7 @@ def described_job(
         parties={name: {"data": file} for name, file in options.party_files(party).items()},
         party=options.given(privacy=privacy),
         out=out,
+        base=base,
         defense=defense,
         scorecard=scorecard,
         max_influence=max_influence,

@@ -49,6 +49,8 @@ class Job(StrategySettings, RayOptions):
     @classmethod
     def _spread_defaults(cls, values: Any) -> Any:
         values = _given(values)
+        if isinstance(values, dict) and isinstance(values.get("base"), os.PathLike):
+            values["base"] = os.fspath(values["base"])
         if not isinstance(values, dict) or not isinstance(values.get("parties"), Mapping):
             return values
         defaults = {key: values[key] for key in INHERITED if key in values}
@@ -86,7 +88,7 @@ class Job(StrategySettings, RayOptions):
             return {key: value for key, value in keys.items() if key not in for_all}
 
         for_all = as_party_keys(overrides.get("party", {}))
-        values |= {key: anchor(values[key]) for key in ("labels", "out") if key in values}
+        values |= {key: anchor(values[key]) for key in ("labels", "out", "base") if key in values}
         values |= local_encoders(path, values)
         if isinstance(common := values.get("party"), dict):
             common |= local_encoders(path, _given(common))
@@ -132,7 +134,8 @@ def strategy_of(job: Job) -> VerticalStrategy:
     for name, party in job.parties.items():
         job.check_monotone(party, name)
     store, secret = JobFolder(job.out).holder, secret_of(job, "server")
-    if secret is not None and storage.keep_secret(store.secret, secret) != secret:
+    # A job with a base goes on with that one's secrets.
+    if secret is not None and not job.base and storage.keep_secret(store.secret, secret) != secret:
         raise InputError(
             f"{job.out} holds a training with another seed. Use that seed to resume it, or "
             "choose another folder."

@@ -225,12 +225,12 @@ def _stored_party(
             f"{suggest(name, list(manifest.weights))} Name a file's party as in --party NAME=FILE."
         )
     store = party_store(folder, name)
-    if not store.files.model(manifest.model).folder.is_dir():
+    if not (half := store.files.model(manifest.half_of(name)[0]).folder).is_dir():
         raise InputError(
             f"{store.folder} does not hold the party '{name}' of this model. Restore it from the "
             "same training, or leave the party out."
         )
-    record, _ = Record.load(store.files.model(manifest.model).folder)
+    record, _ = Record.load(half)
     differed = {key for key in common if record.settings.get(key) != manifest.settings.get(key)}
     inherited = {key: common[key] for key in common.keys() - (differed - {"device", "until"})}
     inherited.setdefault("until", None)  # The training's cut-off is not that of new data.

@@ -15,6 +15,7 @@ from flwr_vfl.clients.model import Record
 from flwr_vfl.data.labels.reading import read_labels
 from flwr_vfl.data.mismatches import explain_mismatch
 from flwr_vfl.errors import InputError, PartyError, explain_memory
+from flwr_vfl.prediction.model import Manifest
 from flwr_vfl.simulation.job import Job, describe, leak_note, strategy_of
 from flwr_vfl.simulation.parties import (
     local_grid,
@@ -28,6 +29,7 @@ from flwr_vfl.simulation.runtimes.local import LocalGrid
 from flwr_vfl.simulation.runtimes.ray_simulation import ray_grid
 from flwr_vfl.store import storage
 from flwr_vfl.store.layout import JobFolder
+from flwr_vfl.strategies.base_model import base_files
 from flwr_vfl.strategies.setup import NoMatchError
 
 EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
@@ -75,6 +77,8 @@ def run_job(
 ) -> dict[str, Any]:
     """Train `job`, write ``metrics.json`` and ``job.json``, and return the metrics."""
     job = job.model_copy(update={"out": job.out.expanduser().absolute()})
+    if job.base:
+        job = job.model_copy(update={"base": str(Path(job.base).expanduser().absolute())})
     stores = {name: party_store(job.out, name) for name in job.names}
 
     def write_reports() -> None:
@@ -88,6 +92,8 @@ def run_job(
         storage.save_json(JobFolder(job.out).metrics, "metrics", metrics)
 
     with explain_memory(), _output_folder(job), own_logs(stores):
+        if job.base and not JobFolder(job.out).holder.model(job.model).checkpoint.exists():
+            _copy_from_base(job, JobFolder(Path(job.base)))
         strategy = strategy_of(job)
         is_here = grid is None or isinstance(grid, LocalGrid)
         encrypts = job.matching != "plain" or not is_here
@@ -106,6 +112,21 @@ def run_job(
             strategy.metrics["evaluations"] = json.loads(to_json(entries, inf_nan_mode="null"))
             storage.save_json(JobFolder(job.out).metrics, "metrics", strategy.metrics)
     return strategy.metrics
+
+
+def _copy_from_base(job: Job, base: JobFolder) -> None:
+    """Give the job the label holder's secret and ledger, and the stores of the parties it keeps."""
+    out = JobFolder(job.out)
+    parties = Manifest.load(base_files(out.server, str(base.folder)).folder).weights
+    for file in filter(Path.exists, (base.holder.secret, base.holder.ledger)):
+        storage.write_bytes(out.server / file.name, file.read_bytes())
+    for name in parties.keys() & job.parties.keys():
+        if not base.party(name).folder.is_dir():
+            raise InputError(f"{base.folder} lacks the party '{name}'. Restore its folder.")
+        passing = shutil.ignore_patterns(".*", base.party(name).tables.name)
+        shutil.copytree(
+            base.party(name).folder, out.party(name).folder, ignore=passing, dirs_exist_ok=True
+        )
 
 
 def _grid_of(job: Job) -> AbstractContextManager[Grid]:

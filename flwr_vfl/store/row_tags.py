@@ -35,3 +35,13 @@ def save_tags(path: Path, ids: Iterable[str], secret: bytes, rows: Tensor | None
     if (folded := [text.casefold() for text in ids]) != ids:
         tensors["folded"] = tags_of(folded, secret)
     storage.save(path, "row tags", {}, tensors)
+
+
+def inherit_tags(path: Path, earlier: Path) -> None:
+    """Add to the tags at `path` those that only an `earlier` model has, at negative positions."""
+    own, more = (storage.load(file, "row tags")[1] for file in (path, earlier))
+    added = ~torch.isin(more["tags"], own["tags"])
+    tensors = {"rows": torch.cat([own["rows"], -1 - torch.arange(int(added.sum())).int()])}
+    for name in (own.keys() | more.keys()) - {"rows"}:
+        tensors[name] = torch.cat([own.get(name, own["tags"]), more.get(name, more["tags"])[added]])
+    storage.save(path, "row tags", {}, tensors)

@@ -9,6 +9,7 @@ import pandas as pd
 from flwr_vfl.data.features.preprocessing import Preprocessor
 from flwr_vfl.data.labels.splitting import PARTS, TRAIN, periods
 from flwr_vfl.data.writing import csv_bytes
+from flwr_vfl.defenses.level_tables import LevelTables
 from flwr_vfl.errors import PartyError
 from flwr_vfl.evaluation.diagnostics import describe_checks
 from flwr_vfl.evaluation.summary import score_model
@@ -28,9 +29,12 @@ from flwr_vfl.strategies.state import TrainingState
 
 
 def finalize(
-    state: TrainingState, replies: Mapping[str, Embeddings]
+    state: TrainingState, replies: Mapping[str, Embeddings], levels: LevelTables | None = None
 ) -> tuple[ServerModel, dict[str, Any]]:
-    """Fit the final model on the replies to ``Finish``, and return it with its metrics."""
+    """Fit the final model on the replies to ``Finish``, and return it with its metrics.
+
+    `levels` are those of the parties that an earlier model trained.
+    """
     plan, rows = state.plan, state.plan.rows
     data = _gather(state, replies)
     parties, key = list(data.blocks), derive_key(plan.secret, "frozen")
@@ -64,6 +68,7 @@ def finalize(
         "own", state.own.schedule.model.learner.module.state_dict() if state.own else {}
     )
     model = ServerModel(manifest, plan.settings, rows.task, head, plan.pipeline, tensors)
+    model.levels = levels or model.levels
     context = fit_final(model, data, key, refit=not is_fitted)
     data.save_sample(plan.folder, derive_generator(key, "sample"))
     _write_suspects(state, context)

@@ -16,7 +16,10 @@ from flwr_vfl.protocol.messages import Embeddings, Finish, Step
 from flwr_vfl.protocol.wire import size_of
 from flwr_vfl.store import storage
 from flwr_vfl.store.layout import HolderStore
+from flwr_vfl.store.row_tags import inherit_tags
+from flwr_vfl.strategies.base_model import BaseModel
 from flwr_vfl.strategies.finalizing import finalize, write_references
+from flwr_vfl.strategies.kept import kept_notes, with_kept
 from flwr_vfl.strategies.ledger import privacy_metrics, record_training
 from flwr_vfl.strategies.plan import TrainingPlan
 from flwr_vfl.strategies.setup import begin_training, check_overlap
@@ -54,14 +57,22 @@ class TrainingRun:
                     f"{folder} already holds a model. Choose another name with 'model'."
                 )
             plan = TrainingPlan.create(labels, settings, parties, rounds, store, folder)
-            self.federation = Federation(grid, parties, settings, timeout)
+            base = self._base = BaseModel.of(plan, store, parties)
+            trained = [party for party in parties if not (base and party in base.kept)]
+            self.federation = Federation(grid, trained, settings, timeout)
             if files.checkpoint.exists():
                 self.state = self._resume(plan)
             else:
+                kept, weights = (
+                    base.fetch(grid, timeout) if base else {},
+                    initial.to_torch_state_dict(),
+                )
                 self.federation.gather()
-                self.state = begin_training(plan, self.federation, initial.to_torch_state_dict())
+                self.state = begin_training(plan, self.federation, weights, kept)
+                if base:
+                    inherit_tags(files.tags, base.files.tags)
             self.state.go_on_without(self.federation.absent)
-            record_training(self.state.plan, self.state.overlap.parties)
+            record_training(self.state.plan, [p for p in trained if p in self.state.overlap.held])
             self._save()
             self._lock = lock.pop_all()
 
@@ -126,7 +137,11 @@ class TrainingRun:
         except InputError:
             files.checkpoint.unlink()  # No rerun with these labels could finish it.
             raise
-        model, metrics = finalize(state, embeddings)
+        if kept := {party: team.given for party, team in state.kept.items()}:
+            state.overlap, embeddings = with_kept(kept, state.overlap, embeddings)
+            state.log.notes += kept_notes(kept, state.plan.settings.base)
+        model, metrics = finalize(state, embeddings, self._base.levels() if self._base else None)
+        model.manifest.kept = {p: kept[p].facts.half for p in model.manifest.weights if p in kept}
         metrics |= {"privacy": privacy_metrics(state.plan, model.bits_per_row)} | self._totals()
         storage.save_json(files.metrics, "metrics", metrics)
         write_references(self.state)

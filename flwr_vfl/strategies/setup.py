@@ -1,6 +1,6 @@
 """The exchanges before the first round: match the ids, and get the first embeddings."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -17,9 +17,10 @@ from flwr_vfl.protocol.matching import prove_ids
 from flwr_vfl.protocol.messages import Match, Start
 from flwr_vfl.schedules.overlap import Overlap
 from flwr_vfl.store.row_tags import save_tags
+from flwr_vfl.strategies.kept import KeptRows
 from flwr_vfl.strategies.own_features import prepare_own_features
 from flwr_vfl.strategies.plan import TrainingPlan
-from flwr_vfl.strategies.state import TrainingLog, TrainingState
+from flwr_vfl.strategies.state import TrainingLog, TrainingState, teams_to_train
 from flwr_vfl.transport.federation import Federation
 from flwr_vfl.transport.requests import match_ids, read_embeddings
 
@@ -39,19 +40,23 @@ class NoMatchError(PartyError):
 
 
 def begin_training(
-    plan: TrainingPlan, federation: Federation, initial: Mapping[str, Tensor]
+    plan: TrainingPlan,
+    federation: Federation,
+    initial: Mapping[str, Tensor],
+    kept: Mapping[str, KeptRows],
 ) -> TrainingState:
-    """Return a new training in which every team has its first gradients."""
+    """Return a new training in which every team has its first gradients, but for the `kept`."""
     ignored = ignored_settings(plan.settings)
-    overlap, handles, log = _match(plan, federation)
+    overlap, handles, log = _match(plan, federation, kept)
     own, notes = prepare_own_features(plan, {})
     log.notes = ignored + notes + log.notes
     overlap = overlap.with_all_rows(OWN_FEATURES) if own else overlap
-    requests = _start_requests(plan, overlap, handles)
+    requests = _start_requests(plan, overlap, handles, kept)
     request = requests.pop(OWN_FEATURES, None)
     replies = read_embeddings(federation.exchange(requests), plan.schedule.reply)
     replies |= own.answer(request) if own and request else {}
     widths = {p: replies[p].width if p in replies else DEFAULT_WIDTH for p in overlap.parties}
+    widths |= {party: given.embeddings.shape[1] for party, given in kept.items()}
     if plan.schedule.sends_scores:
         widths = dict.fromkeys(widths, score_count(plan.rows.task))
     for party in replies:
@@ -62,7 +67,9 @@ def begin_training(
                 party,
                 "too wide",
             )
-    state = TrainingState(plan, overlap, widths, own, log, initial)
+    state = TrainingState(plan, overlap, widths, own, log, initial, kept=kept)
+    for party, team in state.kept.items():
+        team.keep(kept[party])
     state.go_on_without(federation.absent)
     state.receive(state.teams, replies)
     save_tags(plan.files.tags, plan.rows.ids, plan.secret)
@@ -78,15 +85,18 @@ def few_rows_note(party: str, matched: int, labelled: int) -> str | None:
 
 
 def _match(
-    plan: TrainingPlan, federation: Federation
+    plan: TrainingPlan, federation: Federation, kept: Mapping[str, KeptRows]
 ) -> tuple[Overlap, dict[str, Tensor], TrainingLog]:
     """Return who holds which row, each party's handle of every row, and the counts."""
     rows, settings = plan.rows, plan.settings
-    logger.info("Matching %s ids", f"{len(rows.ids):,}")
-    request = Match(token=plan.model, dataset=settings.dataset)
-    found = match_ids(federation, rows.ids.tolist(), request, settings.matching, plan.secret)
+    request, found = Match(token=plan.model, dataset=settings.dataset), {}
+    if federation.present:
+        logger.info("Matching %s ids", f"{len(rows.ids):,}")
+        found = match_ids(federation, rows.ids.tolist(), request, settings.matching, plan.secret)
     handles = {party: found[party][0] for party in federation.present}
-    overlap = Overlap(rows.split, {party: own >= 0 for party, own in handles.items()})
+    holders = {p: own >= 0 for p, own in handles.items()} | {p: k.held for p, k in kept.items()}
+    sizes = {p: size for p, (_, size) in found.items()} | {p: k.facts.rows for p, k in kept.items()}
+    overlap = Overlap(rows.split, dict(sorted(holders.items())))
     log = TrainingLog(rows={}, notes=[])
     for party, held in overlap.held.items():
         matched = int(torch.count_nonzero(held))
@@ -97,7 +107,7 @@ def _match(
         if note := few_rows_note(party, matched, len(held)):
             log.notes.append(note)
             logger.info("%s", note)
-        log.rows[party] = {"matched": matched, "dropped": max(0, found[party][1] - matched)}
+        log.rows[party] = {"matched": matched, "dropped": max(0, sizes[party] - matched)}
     if not settings.hides_labels:
         # Otherwise it waits until the end, since a party could read a label off a refusal.
         log.notes += check_overlap(plan, overlap)
@@ -111,10 +121,10 @@ def check_overlap(plan: TrainingPlan, overlap: Overlap) -> list[str]:
 
 
 def _start_requests(
-    plan: TrainingPlan, overlap: Overlap, handles: Mapping[str, Tensor]
+    plan: TrainingPlan, overlap: Overlap, handles: Mapping[str, Tensor], kept: Collection[str]
 ) -> dict[str, Start]:
     settings, requests = plan.settings, {}
-    for team in plan.pipeline.teams(overlap.parties):
+    for team in teams_to_train(plan, overlap, kept):
         for party in team:
             # The label holder's own features need no handles.
             order = overlap.in_order([party])[: None if party in handles else 0]

@@ -1,7 +1,7 @@
 """One training in progress: its teams, the requests they need next, and its checkpoint."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any, Self
@@ -19,6 +19,7 @@ from flwr_vfl.schedules.plan import TeamPlan
 from flwr_vfl.schedules.team import Team
 from flwr_vfl.schedules.validator import EmbeddingValidator
 from flwr_vfl.store import storage
+from flwr_vfl.strategies.kept import KeptTeam
 from flwr_vfl.strategies.own_features import OwnFeatures, prepare_own_features
 from flwr_vfl.strategies.plan import TrainingPlan
 
@@ -46,6 +47,12 @@ class TrainingLog:
     seconds: float = 0.0
 
 
+def teams_to_train(plan: TrainingPlan, overlap: Overlap, kept: Collection[str]) -> list[list[str]]:
+    """Return the teams of the parties that are not `kept`."""
+    trained = [party for party in overlap.parties if party not in kept]
+    return plan.pipeline.teams(trained) if trained else []
+
+
 class TrainingState:
     """The heads and teams of one training, and nothing of how messages travel.
 
@@ -57,6 +64,8 @@ class TrainingState:
         The final head's weights to start from, if not empty.
     attempt : int
         How often the training has been resumed.
+    kept : collection of str
+        The parties whose halves come from an earlier model. Their teams await `KeptTeam.keep`.
     """
 
     def __init__(
@@ -68,6 +77,7 @@ class TrainingState:
         log: TrainingLog,
         initial: Mapping[str, Tensor],
         attempt: int = 0,
+        kept: Collection[str] = (),
     ) -> None:
         self.plan, self.overlap, self.own, self.log = plan, overlap, own, log
         self.validator = EmbeddingValidator(dict(widths), tensor_like(plan.settings))
@@ -85,8 +95,10 @@ class TrainingState:
             plan.schedule.team(
                 parties, team_plan, self.validator, partial(self._head_of_team, parties, team_plan)
             )
-            for parties in plan.pipeline.teams(overlap.parties)
+            for parties in teams_to_train(plan, overlap, kept)
         ]
+        self.kept = {p: KeptTeam([p], team_plan, self.validator, nn.Identity) for p in sorted(kept)}
+        self.teams += self.kept.values()
 
     @classmethod
     def resume(cls, plan: TrainingPlan) -> Self:
@@ -97,7 +109,9 @@ class TrainingState:
         own, notes = prepare_own_features(plan, storage.unnest("own", tensors))
         log.notes = list(dict.fromkeys(notes + log.notes))
         head = storage.unnest("head", tensors)
-        state = cls(plan, overlap, widths, own, log, head, fields["attempt"] + 1)
+        state = cls(
+            plan, overlap, widths, own, log, head, fields["attempt"] + 1, fields.get("kept", ())
+        )
         state.validator.invalid.update(fields["invalid"])
         plan.pipeline.load_state_dict(tensors)
         for index, (team, progress) in enumerate(zip(state.teams, fields["teams"], strict=True)):
@@ -128,6 +142,7 @@ class TrainingState:
             "widths": self.validator.widths,
             "invalid": self.validator.invalid,
             "teams": teams,
+            "kept": list(self.kept),
             "facts": asdict(self.log),
         }
         storage.save(plan.files.checkpoint, "checkpoint", fields, tensors)

@@ -23,6 +23,9 @@ def delete_model(stores: Stores, name: str) -> Changes:
     find_model(stores, name)  # Before the locks too, so that a mistake leaves no file behind.
     with stores.locked(), ExitStack() as locks:
         halves = find_model(stores, name)
+        for user in stores.models() if halves[0].at_party else ():
+            if halves[0].id in user.halves.values() and user.id != halves[0].id:
+                raise InputError(f"The model {user.title} uses that half. Delete it first.")
         for model in halves:
             if not model.at_party:
                 locks.enter_context(model.locked())
@@ -37,7 +40,18 @@ def delete_model(stores: Stores, name: str) -> Changes:
                 changes.keep(HolderStore(halves[0].store).promotions, why)
     if stores.simulation != stores.root:
         changes.kept.append("The other sides keep their halves of it, until they delete them too.")
+        changes.kept += _still_used(halves[0], stores.models())
     return changes
+
+
+def _still_used(deleted: StoredModel, models: Sequence[StoredModel]) -> list[str]:
+    """Return a warning for each party whose half of a deleted model another model uses."""
+    return [
+        f"'{party}' must keep its half ({id_[:ID_DIGITS]}): the model {other.title} uses it."
+        for other in models
+        for party, id_ in other.halves.items()
+        if deleted.halves.get(party) == id_
+    ]
 
 
 def clean(stores: Stores) -> Changes:
@@ -64,10 +78,11 @@ def clean(stores: Stores) -> Changes:
                     elif model.state == "unfinished":
                         remove(halves_of(model, models), changes, "an unfinished training")
         remaining = stores.models()
+        ids = {id_ for model in remaining for id_ in (model.id, *model.halves.values())}
         for side in stores.sides:
             with changes.attempt():
                 clear_matches(side, in_training(remaining), changes)
-                clear_tables(side, changes, but={model.id for model in remaining})
+                clear_tables(side, changes, but=ids)
                 table_files.prune(SideStore(side).tables)
                 clear_side_drafts(side, changes)
     return changes
@@ -84,9 +99,16 @@ def in_training(models: Sequence[StoredModel]) -> set[str]:
 
 
 def halves_of(model: StoredModel, models: Sequence[StoredModel]) -> list[StoredModel]:
-    """Return all that goes with `model`: the parties' halves too, if it is the label holder's."""
-    parties = (other for other in models if other.at_party and other.id == model.id)
-    return [model] if model.at_party else [model, *parties]
+    """Return all that goes with `model`: if it is the label holder's, halves that no other uses."""
+    if model.at_party:
+        return [model]
+    shared = {half for other in models if other is not model for half in other.halves.items()}
+    own = (
+        other
+        for other in models
+        if other.at_party and other.id in {model.id, *model.halves.values()}
+    )
+    return [model, *(half for half in own if not {(p, half.id) for p in half.parties} & shared)]
 
 
 def remove(halves: Sequence[StoredModel], changes: Changes, what: str) -> None:
@@ -107,6 +129,7 @@ def find_model(stores: Stores, name: str) -> list[StoredModel]:
         for model in models
         if name and (model.name == name or (len(name) >= ID_DIGITS and model.id.startswith(name)))
     ]
+    found = [model for model in found if not model.at_party] or found
     if not found:
         known = list(dict.fromkeys(model.name or model.id[:ID_DIGITS] for model in models))
         hint = suggest(name, known) if known else "It has none at all."

@@ -32,6 +32,8 @@ class StoredModel:
         ``finished``, ``unfinished`` or ``damaged``.
     parties : list of str
         At a party, only itself.
+    halves : dict
+        At the label holder, by party, the id under which that party has its half.
     """
 
     folder: Path
@@ -41,6 +43,7 @@ class StoredModel:
     state: str = "unfinished"
     parties: list[str] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
+    halves: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path, at_party: bool) -> Self:
@@ -73,7 +76,8 @@ class StoredModel:
     @property
     def places(self) -> list[Path]:
         """Every folder that belongs to it, its own last."""
-        tables = [SideStore(self.store).tables / self.id] if self.id.isalnum() else []
+        ids = sorted(filter(str.isalnum, {self.id, *self.halves.values()}))
+        tables = [SideStore(self.store).tables / id_ for id_ in ids]
         predictions = (
             [] if self.at_party else [HolderStore(self.store).predictions / self.folder.name]
         )
@@ -107,6 +111,8 @@ class StoredModel:
             manifest = storage.load_json(self.files.manifest, "manifest")
             self.id, self.settings = manifest["model"], manifest["settings"]
             self.parties, self.state = list(manifest["weights"]), "finished"
+            self.halves = dict.fromkeys(self.parties, self.id)
+            self.halves |= {party: half[0] for party, half in manifest.get("kept", {}).items()}
         elif self.files.checkpoint.exists():
             fields = storage.load(self.files.checkpoint, "checkpoint")[0]
             self.id, self.settings = fields["model"], fields["job"]
@@ -162,7 +168,8 @@ class Stores:
             for side in self.sides
             for folder in SideStore(side).model_folders()
         ]
-        names = {model.id: model.name for model in models if not model.at_party}
+        names = {id_: model.name for model in models for id_ in model.halves.values()}
+        names |= {model.id: model.name for model in models if not model.at_party}
         for model in models:
             model.name = model.name or names.get(model.id, "")
         return models
