@@ -3,7 +3,7 @@
 A page's Python blocks run in order, as one script in an empty folder. A block that needs more than
 that, or takes long, has ``<!-- not run -->`` on the line above it, and only has to compile. One
 marked ``<!-- needs MODULE -->`` runs where that module is installed. A function named ``test_...``
-that a page defines is called.
+that a page defines is called. The tutorial has a test of its own.
 """
 
 import importlib.util
@@ -40,7 +40,9 @@ def snippets(page, language):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if any(snippets(page, "python"))], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if any(snippets(page, "python")) and page.name != "tutorial.md"],
+    ids=lambda page: page.name,
 )
 def test_the_python_snippets_run(page, tmp_path, monkeypatch, quick):
     monkeypatch.chdir(tmp_path)
@@ -56,6 +58,8 @@ def test_the_python_snippets_run(page, tmp_path, monkeypatch, quick):
 @pytest.mark.slow
 def test_the_manuals_flower_apps_train_together(tmp_path, monkeypatch, quick):
     monkeypatch.chdir(tmp_path)
+    # Encryption changes no number, and the tutorial's app runs with it.
+    monkeypatch.setattr("flwr_vfl.schedules.plan.ScheduleSettings.encrypts", False)
     names = {}
     for source, _ in snippets(API, "python"):
         if "App()" in source:

@@ -1,10 +1,6 @@
 """A real ``flwr run .`` of the repository's own app."""
 
-import contextlib
 import json
-import os
-import signal
-import socket
 import subprocess
 import time
 from pathlib import Path
@@ -20,6 +16,7 @@ from strategies.simulated import app as server_app
 from tests.drop_in import write_drop_in
 from tests.federations import tables, write
 from tests.simulation.runtimes import probes
+from tests.simulation.runtimes.superlink import simulating_superlink
 
 pytestmark = pytest.mark.slow
 
@@ -27,20 +24,11 @@ ROOT = Path(__file__).parents[3]
 PATIENCE = 600
 
 
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        servers = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-        return [stack.enter_context(server).getsockname()[1] for server in servers]
-
-
 @pytest.fixture(scope="module")
 def flwr_run(quiet_environment, tmp_path_factory):
     """Return a function that runs the app on a SuperLink of its own, and returns how it ended."""
-    home, (port, control) = tmp_path_factory.mktemp("flwr"), free_ports(2)
-    link = {"default": "test", "test": {"address": f"127.0.0.1:{port}", "insecure": True}}
-    (home / "config.toml").write_text(tomli_w.dumps({"superlink": link}))
     environment = {k: v for k, v in quiet_environment.items() if k != "CUDA_VISIBLE_DEVICES"}
-    environment |= {"FLWR_HOME": str(home), "no_proxy": "127.0.0.1", "PYTHONPATH": str(ROOT)}
+    environment["PYTHONPATH"] = str(ROOT)
 
     def flwr(*arguments):
         command = ["flwr", *arguments, "--format", "json"]
@@ -61,23 +49,9 @@ def flwr_run(quiet_environment, tmp_path_factory):
                 return found["status"], found["status-details"]
         pytest.fail("The run did not end.")
 
-    # What `flwr run` would start by itself, and leave running.
-    command = f"flower-superlink --insecure --simulation --host 127.0.0.1 --port {port}".split()
-    command += ["--control-api-address", f"127.0.0.1:{control}"]
-    with subprocess.Popen(command, cwd=home, env=environment, start_new_session=True) as process:
-        try:
-            while process.poll() is None:
-                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                    break
-                time.sleep(0.2)
-            run.folder = home
-            yield run
-        finally:
-            process.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(30)
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+    run.folder = tmp_path_factory.mktemp("flwr")
+    with simulating_superlink(environment, run.folder) as environment:
+        yield run
 
 
 def test_flwr_run_trains_a_job_with_gpu_shares(flwr_run, tmp_path):
