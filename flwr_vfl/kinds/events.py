@@ -12,7 +12,7 @@ from flwr_vfl.data import cells
 from flwr_vfl.data.cells import Floats, Rows
 from flwr_vfl.data.ids import normalize_id
 from flwr_vfl.data.names import Names, fold, quote
-from flwr_vfl.data.options import ReadOptions
+from flwr_vfl.data.options import LabelOptions, ReadOptions
 from flwr_vfl.data.sources.sheet import Sheet, spell_ids, split_key
 from flwr_vfl.data.table import Table
 from flwr_vfl.data.values.conventions import Conventions
@@ -83,6 +83,11 @@ def read_log(sheet: Sheet, options: ReadOptions) -> Table:
     if isinstance(until := options.until, dict):
         until = until.get(getattr(options, "dataset", "train"))
     names = Names(columns, sheet.name)
+    if isinstance(options, LabelOptions) and names.find(str(options.time)) is None:
+        raise InputError(
+            f"{sheet.name}: 'time' names {quote(str(options.time))}, and there is no such column. "
+            f"If it is a party's, set parties.NAME.time instead. {names.hint(str(options.time))}"
+        )
     time = names.require(str(options.time), "column of times")
     no_ids = np.broadcast_to(np.array("", object), len(sheet.lines))
     log = Table(sheet.name, no_ids, no_ids, sheet.lines, sheet.unit, columns, notes=sheet.notes)
