@@ -1,9 +1,11 @@
 """Which learner one side uses."""
 
+from importlib.util import find_spec
 from typing import Literal
 
 from pydantic import Field
 
+from flwr_vfl.errors import InputError
 from flwr_vfl.plugins import Plugin, Reference
 from flwr_vfl.settings import Settings
 
@@ -28,3 +30,16 @@ class LearnerSettings(Settings):
     def has_trees(self) -> bool:
         """Whether the learner is the built-in boosted trees."""
         return isinstance(self.learner.use, str) and self.learner.use == "trees"
+
+    def check_for_training(self, sends_scores: bool) -> None:
+        """Refuse what a new model would ignore. A stored model that has it still loads."""
+        if self.monotone and not sends_scores:
+            raise InputError(
+                "'monotone' orders a score, and this schedule takes embeddings. Train with the "
+                "one-shot schedule, or leave it out.",
+                key="monotone",
+            )
+        if self.has_trees and self.learner.settings and find_spec("lightgbm"):
+            from flwr_vfl.learners.tree_parameters import main_parameters
+
+            main_parameters(self.learner.settings)
