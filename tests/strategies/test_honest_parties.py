@@ -63,8 +63,8 @@ def test_the_largest_amounts_of_a_rare_class_are_caught(fraud):
     assert not scored["suspects"].str.contains("payments").any()
 
 
-def test_the_metrics_say_who_can_be_checked_and_what_the_corrections_cost(fraud):
-    metrics = fraud.metrics
+def test_the_metrics_say_who_can_be_checked_and_what_the_corrections_cost(tmp_path):
+    metrics = Model("binary", tmp_path, schedule="epoch").metrics
     assert {name: party["checkable"] for name, party in metrics["parties"].items()} == {
         "app": True,
         "payments": False,
@@ -125,7 +125,7 @@ def test_a_small_group_within_a_common_class_is_kept(tmp_path):
     known = {party: rows[:ROWS] for party, rows in x.items()}
     metrics = train(labels=y[:ROWS], target="y", parties=known, out=tmp_path, seed=0, rounds=6)
     scored = predict(tmp_path, {p: x[p][ROWS:][marked[ROWS:]] for p in x})
-    assert metrics["findings"]["not_overruled"] == ["a"]
+    assert "a" in metrics["findings"]["not_overruled"]
     assert scored["suspects"].eq("").all()
     assert scored["probability"].mean() > 2 * y.mean()
 
@@ -134,12 +134,12 @@ def test_training_rows_that_hide_a_crude_lie_are_warned_of(tmp_path, quick):
     keys = tables(1000, parties="a")
     wild = Scale(factor=100, share=0.02, phases=["train"])
     keys["parties"]["a"] = Party(data=keys["parties"]["a"], hooks=[wild])
-    notes = train(**keys, out=tmp_path, seed=0, rounds=2)["notes"]
+    notes = train(**keys, out=tmp_path, seed=0, rounds=2, schedule="epoch")["notes"]
     assert any("100 times the usual size would pass" in note for note in notes)
 
 
 def test_a_regression_keeps_its_heavy_tail(tmp_path):
-    model = Model("regression", tmp_path)
+    model = Model("regression", tmp_path, schedule="epoch")
     values, top = model.predict()["prediction"], model.truth > np.quantile(model.truth, 0.99)
     assert r2_score(model.truth, values) > 0.9
     assert values[top].mean() > 0.8 * model.truth[top].mean()

@@ -46,7 +46,7 @@ def test_regression_answers_in_each_targets_own_units(tmp_path, count):
         column = keys["parties"]["abc"[number % 3]][f"x{number % 4}"]
         keys["labels"][name] = 10**number * (column + 100)
     del keys["labels"]["y"]
-    metrics, scored = fit_and_predict(keys, tmp_path, target=names)
+    metrics, scored = fit_and_predict(keys, tmp_path, target=names, gradient_epsilon="off")
     assert (metrics["task"], next(iter(metrics["test"]))) == ("regression", "r2")
     assert metrics["test"]["r2"] > 0.8
     assert scored["probability"].isna().all()
