@@ -2,10 +2,10 @@
 
 from simulations.federations import arguments
 from simulations.robustness.bench import Bench
-from simulations.scorecards.accuracy import accuracy, federated, label_privacy
+from simulations.scorecards.accuracy import accuracy, federated
 from simulations.scorecards.bounds import influence, levels
 
-EXPERIMENTS = {run.__name__: run for run in (accuracy, federated, influence, levels, label_privacy)}
+EXPERIMENTS = {run.__name__: run for run in (accuracy, federated, influence, levels)}
 
 options = arguments(__doc__, list(EXPERIMENTS)).parse_args()
 for name in options.only:

@@ -16,9 +16,7 @@ from simulations.scorecards.pooled import pool, pooled_lightgbm
 _TABLES = ("credit", "bank", "housing")
 _VARIANTS: dict[str, dict[str, Any]] = {
     "scorecard": {},
-    "further-rounds": {"defense": "none"},
-    "epsilon-1": {"label_epsilon": 1},
-    "epsilon-3": {"label_epsilon": 3},
+    "clear-gradient": {"gradient_epsilon": "off"},
 }
 _COSTS = ("exchanges", "MB", "CPU seconds")
 
@@ -31,7 +29,7 @@ def accuracy(bench: Bench) -> None:
         for title, early in (("pooled LightGBM", False), ("with early stopping", True)):
             score = mean(pooled_lightgbm(rows, stops_early=early) for rows in pooled)
             print_row([name, title, f"{score:.4f}"])
-        for variant in ("scorecard", "further-rounds"):
+        for variant in _VARIANTS:
             print_row([name, variant, *_cells(bench, name, variant)])
 
 
@@ -44,16 +42,8 @@ def federated(bench: Bench) -> None:
     runs = [federated_xgboost(pool(bench.data, "credit", seed)) for seed in bench.seeds]
     score, seconds, sent = np.mean(runs, axis=0)
     print_row(["XGBoost", f"{score:.4f}", "", f"{sent / 1e6:.1f}", f"{seconds:.1f}"])
-    for variant in ("scorecard", "further-rounds"):
+    for variant in _VARIANTS:
         print_row([variant, *_cells(bench, "credit", variant)])
-
-
-def label_privacy(bench: Bench) -> None:
-    """What `label_epsilon` costs."""
-    variants = ("scorecard", "epsilon-3", "epsilon-1")
-    print_row(["data", *variants])
-    for name in _TABLES:
-        print_row([name, *(_cells(bench, name, variant)[0] for variant in variants)])
 
 
 def _cells(bench: Bench, name: str, variant: str) -> list[object]:

@@ -102,7 +102,7 @@ def test_a_single_party_keeps_its_tail_and_is_held_to_its_range(tmp_path):
     model = Model("binary", tmp_path, names=["payments"])
     scored = model.predict()
     assert scored["suspects"].eq("").all()
-    assert (scored["prediction"][model.truth == 1] == "1").mean() > 0.8
+    assert (scored["prediction"][model.truth == 1] == "1").mean() > 0.85
     assert model.predict(payments=Scale(factor=100))["suspects"].eq("payments").all()
 
 
@@ -111,7 +111,7 @@ def test_a_rare_class_among_several_is_not_overruled(tmp_path):
     found, amount = model.predict()["prediction"] == "2", model.new["payments"][:, -1]
     # The rare class's smallest amounts also occur in the others, so rounding can move those rows.
     assert found[amount > amount[model.truth != 2].max()].mean() > 0.97
-    assert found[model.truth == 2].mean() > 0.75
+    assert found[model.truth == 2].mean() > 0.85
     assert "payments" in model.metrics["findings"]["not_overruled"]
 
 
@@ -142,7 +142,7 @@ def test_a_regression_keeps_its_heavy_tail(tmp_path):
     model = Model("regression", tmp_path, schedule="epoch")
     values, top = model.predict()["prediction"], model.truth > np.quantile(model.truth, 0.99)
     assert r2_score(model.truth, values) > 0.9
-    assert values[top].mean() > 0.8 * model.truth[top].mean()
+    assert values[top].mean() > 0.85 * model.truth[top].mean()
 
 
 def test_with_too_few_rows_to_tell_every_party_is_left_alone(tmp_path, quick):
