@@ -1,7 +1,8 @@
 """False alarms on honest batches, and how surely a shifted column is caught.
 
 Each model is trained without a fifth of the rows, from which the batches are drawn. A party's
-strongest column is the numeric one whose ranks correlate most with the target.
+strongest column is the numeric one whose ranks correlate most with the target. With
+``--weighted``, training keeps a fifth of the commonest class, with the weight 5.
 """
 
 import logging
@@ -16,7 +17,7 @@ from flwr_vfl import predict
 from flwr_vfl.log import logger
 from simulations.federations import arguments, federation, print_row, trained
 
-BATCHES, ROWS = 20, 2000
+BATCHES, ROWS, THINNING = 20, 2000, 5
 
 
 def drift_warnings(out: Path, parties: Mapping[str, pd.DataFrame], rows: pd.DataFrame) -> list[str]:
@@ -39,7 +40,12 @@ def measure(name: str, keys: dict[str, Any], out: Path, seed: int, **settings: A
     labels = pd.read_csv(keys["labels"], dtype={"id": str})
     parties = {p: pd.read_csv(file, dtype={"id": str}) for p, file in keys["parties"].items()}
     new = labels.sample(frac=0.2, random_state=seed)
-    trained(out, keys | {"labels": labels.drop(new.index)}, seed=seed, **settings)
+    known = labels.drop(new.index)
+    if "weight" in settings:
+        is_common = known[keys["target"]] == known[keys["target"]].mode()[0]
+        known = known.assign(weight=1 + (THINNING - 1) * is_common)
+        known = known.drop(known[is_common].sample(frac=1 - 1 / THINNING, random_state=seed).index)
+    trained(out, keys | {"labels": known}, seed=seed, **settings)
     target = labels.set_index("id")[keys["target"]].rank()
     batches = [new.sample(ROWS, random_state=n).drop(columns=target.name) for n in range(BATCHES)]
     alarms = sum(bool(drift_warnings(out, parties, rows)) for rows in batches)
@@ -57,15 +63,17 @@ def main() -> None:
     """Measure the federations that the command line names."""
     parser = arguments(__doc__, ["credit", "bank", "housing"])
     parser.add_argument("--scorecard", action="store_true")
+    parser.add_argument("--weighted", action="store_true")
     given = parser.parse_args()
-    settings = {"scorecard": True} if given.scorecard else {}
+    settings: dict[str, Any] = {"scorecard": True} if given.scorecard else {}
+    settings |= {"weight": "weight"} if given.weighted else {}
     logger.setLevel(logging.WARNING)
     logger.propagate = False
     titles = "data, seed, false alarms, party, column, caught of 5, others named, PSI"
     print_row(titles.split(", "))
     for name in given.only:
         for seed in given.seeds:
-            out = given.work / f"drift-{name}-{'scorecard' if settings else 'default'}-{seed}"
+            out = given.work / f"drift-{name}-{'-'.join(settings) or 'default'}-{seed}"
             measure(name, federation(given.data, name), out, seed, **settings)
 
 

@@ -1,17 +1,13 @@
-"""What `max_influence` lets a party do, and what `levels` let a label holder learn."""
+"""What `max_influence` lets a party do."""
 
 from statistics import mean
 
-from flwr_vfl.audit.privacy.active import steer
-from flwr_vfl.audit.privacy.cases import job_case
-from flwr_vfl.audit.privacy.examination import KNOWN_ROWS
 from flwr_vfl.audit.scorecard import worst_case
 from flwr_vfl.audit.trials import ATTACKS
 from simulations.federations import print_row
 from simulations.robustness.bench import Bench, percent
 
 _TRUSTED = {"credit": "bureau", "bank": "calls"}
-_STEERING_ROUNDS = 8
 
 
 def influence(bench: Bench) -> None:
@@ -39,24 +35,3 @@ def influence(bench: Bench) -> None:
             outside = sum(result["outside_interval"] for own in attacked for result in own)
             ends = percent(max(result["at_an_end"] for result in own) for own in attacked)
             print_row([name, bound, *(f"{score:.4f}" for score in scores), outside, ends])
-
-
-def levels(bench: Bench) -> None:
-    """The % of rows that false gradients identify among 100, for credit's most exposed party."""
-    print_row(
-        ["learner", "levels", "rows scored after training", "rows of the training, first seed"]
-    )
-    subjects = job_case(bench.folder("credit", "scorecard", 0, scorecard=True), "cpu").subjects
-    for learner, count in (("bottom", None), ("bottom", 8), ("trees", 16), ("trees", 8)):
-        changed = [subject.changed(learner=learner, levels=count) for subject in subjects]
-        cells = [
-            percent(
-                max(
-                    steer(s, KNOWN_ROWS, _STEERING_ROUNDS, "cpu", seed, later=later).identified
-                    for s in changed
-                )
-                for seed in seeds
-            )
-            for later, seeds in ((True, bench.seeds), (False, bench.seeds[:1]))
-        ]
-        print_row([learner, count, *cells])
