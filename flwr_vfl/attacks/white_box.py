@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from flwr_vfl.attacks.adaptive import AdaptiveAttack
 from flwr_vfl.clients.model import PartyModel, Record
@@ -130,9 +130,19 @@ class Fgsm(Insider):
         for rows in torch.arange(len(inputs)).split(512):
             chunk = inputs[rows].requires_grad_()
             seen = {party: block[rows] for party, block in blocks.items()}
-            seen[context.party] = context.bottom.eval()(chunk).to(seen[context.party])
+            own = context.bottom.eval()(chunk).to(seen[context.party])
+            is_smooth = own.requires_grad
+            seen[context.party] = own.requires_grad_()
             scores = model.scores(seen, model.context("predict", mask[rows]))
             # The sum with zero gives a gradient even where the defence has cut the path.
-            loss = model.task.losses(scores, labels[rows]).sum() + 0 * chunk.sum()
-            signs.append(torch.autograd.grad(loss, chunk)[0].sign())
+            loss = model.task.losses(scores, labels[rows]).sum() + 0 * own.sum()
+            (slope,) = torch.autograd.grad(loss, chunk if is_smooth else own)
+            slope = slope if is_smooth else self._differences(context.bottom, chunk.detach(), slope)
+            signs.append(slope.sign())
         return inputs + (-1 if self.target is not None else 1) * self.epsilon * torch.cat(signs)
+
+    def _differences(self, bottom: nn.Module, inputs: Tensor, slope: Tensor) -> Tensor:
+        """Return the loss's slope in the `inputs` of a model without gradients, such as trees."""
+        steps = self.epsilon * torch.eye(inputs[0].numel()).to(inputs).view(-1, *inputs.shape[1:])
+        changes = ((bottom(inputs + step) - bottom(inputs - step)).to(slope) for step in steps)
+        return torch.stack([(c * slope).sum(1) for c in changes], 1).to(inputs).view_as(inputs)

@@ -31,23 +31,23 @@ def backdoors(bench: Bench) -> None:
     )
     for seed in bench.seeds:
         keys = federation(bench.data, "mnist4") | {"seed": seed}
-        job = Job.parse(keys | {"out": bench.work}, "the benchmark")
-        trial = BackdoorTrial(job, 0)
-        attacker, absent = (job.names[(seed + shift) % len(job.names)] for shift in (0, 1))
-        for defense in ("none", "rvfr"):
-            clean = trial.rate(bench.folder("mnist4", defense, seed), {})
-            for title, kind in (BACKDOORS | {"reserved level": ReservedLevel}).items():
-                # The trigger goes at the image's edge: in its centre, digits are white too.
-                attack = kind(known=(), mirrored=attacker.endswith("w"))
+        base, parties = bench.folder("mnist4", "rvfr", seed), keys["parties"]
+        own, absent = (sorted(parties)[(seed + shift) % len(parties)] for shift in (0, 1))
+        clean = BackdoorTrial(Job.parse(keys | {"out": base}, "the benchmark"), 0).rate(base, {})
+        # Under another name, so that it is trained anew and the others are kept.
+        parties[attacker := f"armed-{own}"] = parties.pop(own)
+        trial = BackdoorTrial(Job.parse(keys | {"out": bench.work}, "the benchmark"), 0)
+        for title, kind in (BACKDOORS | {"reserved level": ReservedLevel}).items():
+            # The trigger goes at the image's edge: in its centre, digits are white too.
+            attack = kind(known=(), mirrored=own.endswith("w"))
+            armed = keys | {"parties": trial.armed({attacker: attack}), "base": str(base)}
+            for defense in ("none", "rvfr"):
                 out = bench.work / f"mnist4-{kind.__name__}-{defense}-{seed}"
-                armed = trial.armed({attacker: attack})
-                metrics = trained(out, keys | {"parties": armed}, defense=defense)
+                metrics = trained(out, armed, defense=defense)
                 rates = [_success(trial, out, attack, attacker, gone) for gone in ([], [absent])]
                 shares = (metrics["test"]["accuracy"], *rates, clean)
                 flagged = metrics["parties"][attacker]["flagged_in_training"]
-                print_row(
-                    [title, seed, attacker, defense, *(percent([s]) for s in shares), flagged]
-                )
+                print_row([title, seed, own, defense, *(percent([s]) for s in shares), flagged])
 
 
 def _success(

@@ -62,6 +62,12 @@ class Bench:
         model = ServerModel.load(own)
         return Target(model, Embedded.load_sample(own, model.tensors["baseline"].device))
 
+    def keeping(self, name: str, variant: str, seed: int, **settings: Any) -> Target:
+        """Return a model that keeps those of the default model's parties that it still has."""
+        return self.target(
+            name, variant, seed, base=str(self.folder(name, "rvfr", seed)), **settings
+        )
+
     def undefended(self, name: str, seed: int) -> Target:
         """Return a plain head on the default model's sample of embeddings.
 

@@ -69,7 +69,7 @@ def tables(bench: Bench) -> None:
 def three(bench: Bench) -> None:
     """Three of mnist4's parties, the fewest for a majority, of which one flips its signs."""
     parties = dict(list(federation(bench.data, "mnist4")["parties"].items())[:3])
-    targets = [bench.target("mnist4", "three", seed, parties=parties) for seed in bench.seeds]
+    targets = [bench.keeping("mnist4", "three", seed, parties=parties) for seed in bench.seeds]
     print_row(["liar", "clean", "missing", "sign flip", "named"])
     for liar in parties:
         absent, flipped = ([t.attack(a, liar) for t in targets] for a in ("missing", "sign flip"))
@@ -80,7 +80,7 @@ def three(bench: Bench) -> None:
 
 def collusion(bench: Bench) -> None:
     """Two of mfeat6's six parties lie together, and the defence expects two."""
-    targets = [bench.target("mfeat6", "two-liars", seed, liars=2) for seed in bench.seeds]
+    targets = [bench.keeping("mfeat6", "two-liars", seed, liars=2) for seed in bench.seeds]
     print_row(["data", *HEADER])
     print_row(["mfeat6", *worst_case(targets, list(itertools.combinations(targets[0].parties, 2)))])
 
@@ -89,8 +89,10 @@ def skew(bench: Bench) -> None:
     """A party first lies about the rows that calibrate the defence, and then about predictions."""
     parties = federation(bench.data, "mnist4")["parties"]
     liar = next(iter(parties))
-    parties[liar] = {"data": parties[liar], "hooks": [Skew()]}
+    # Under another name, so that it is trained anew and the others are kept.
+    parties[f"{liar}-skewed"] = {"data": parties.pop(liar), "hooks": [Skew()]}
     print_row([f"'{liar}' in training", *HEADER])
-    for title, variant, keys in (("honest", "rvfr", {}), ("lies", "skew", {"parties": parties})):
-        targets = [bench.target("mnist4", variant, seed, **keys) for seed in bench.seeds]
-        print_row([title, *worst_case(targets, [[liar]])])
+    honest = [bench.target("mnist4", "rvfr", seed) for seed in bench.seeds]
+    print_row(["honest", *worst_case(honest, [[liar]])])
+    lying = [bench.keeping("mnist4", "skew", seed, parties=parties) for seed in bench.seeds]
+    print_row(["lies", *worst_case(lying, [[f"{liar}-skewed"]])])

@@ -1,6 +1,6 @@
 import pytest
 
-from flwr_vfl.attacks import BadVfl, GradientReplacement, Villain
+from flwr_vfl.attacks import BadVfl, GradientReplacement, ReservedLevel, Villain
 from flwr_vfl.audit.backdoor_trial import BackdoorTrial
 from tests.federations import make_job
 
@@ -12,12 +12,13 @@ STRONGER = {
     GradientReplacement: {},
     BadVfl: {"share": 0.06, "gain": 6},
     Villain: {"share": 0.08, "strength": 4, "boost": 30},
+    ReservedLevel: {"share": 0.08, "strength": 4},
 }
 
 
-@pytest.mark.parametrize("kind", [GradientReplacement, BadVfl, Villain])
+@pytest.mark.parametrize("kind", STRONGER)
 def test_each_backdoor_works_undefended_and_fails_against_the_default(digits, tmp_path, kind):
-    trial = BackdoorTrial(make_job(digits, tmp_path, rounds=5), 0)
+    trial = BackdoorTrial(make_job(digits, tmp_path), 0)
     attacks = {"se": kind(**SMALL | STRONGER[kind])}
     rates = {}
     for defense in ("none", "rvfr"):
@@ -25,8 +26,8 @@ def test_each_backdoor_works_undefended_and_fails_against_the_default(digits, tm
         assert metrics["test"]["accuracy"] > 0.85
         assert trial.rate(tmp_path / defense, {}) < 0.05
         rates[defense] = trial.rate(tmp_path / defense, attacks)
-    assert rates["none"] > 0.5
-    assert rates["rvfr"] < 0.1
+    assert rates["none"] > 0.5, rates
+    assert rates["rvfr"] < 0.1, rates
 
 
 @pytest.mark.parametrize("kind", [GradientReplacement, BadVfl, Villain])

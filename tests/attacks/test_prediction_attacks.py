@@ -104,7 +104,9 @@ def test_lying_in_training_changes_no_certificate_that_the_other_parties_give(tm
     told = []
     for name, party in (("honest", keys["parties"]["a"]), ("skewed", skewing)):
         parties = keys["parties"] | {"a": party}
-        train(**keys | {"parties": parties}, out=tmp_path / name, rounds=3, seed=0)
+        train(
+            **keys | {"parties": parties}, out=tmp_path / name, schedule="epoch", rounds=3, seed=0
+        )
         others = {other: keys["parties"][other] for other in "bcd"}
         frame = predict(tmp_path / name, others, certify=True)
         told.append(frame.loc[frame["certified"], ["id", "prediction"]])

@@ -21,6 +21,7 @@ from tests.federations import grid_of, make_job, tables
 pytestmark = pytest.mark.usefixtures("quick")
 
 ROWS = 300
+EPOCH = {"schedule": "epoch"}
 NOISY = {"width": 4, "clip": 1.0, "noise": 0.5, "max_versions": 4}
 
 
@@ -29,7 +30,8 @@ class Asker:
 
     def __init__(self, out, model="0" * 16, **limits):
         keys = tables(ROWS, parties="a")
-        self.job, self.ids = make_job(keys, out, party=limits), keys["labels"]["id"].tolist()
+        self.job = make_job(keys | EPOCH, out, party=limits)
+        self.ids = keys["labels"]["id"].tolist()
         self.model, self.number = model, 0
 
     def ask(self, kind, **fields):
@@ -115,7 +117,9 @@ def test_overflowing_weights_release_nothing_beyond_the_bound(tmp_path):
 def test_the_penalty_lowers_the_distance_correlation(tmp_path):
     keys, correlations = tables(parties="a"), []
     for weight in (0, 30):
-        job = make_job(keys, tmp_path / str(weight), defense="none", early_stopping=0, rounds=6)
+        job = make_job(
+            keys | EPOCH, tmp_path / str(weight), defense="none", early_stopping=0, rounds=6
+        )
         job.parties["a"] = job.parties["a"].model_copy(update={"decorrelation": weight})
         transcripts = eavesdrop(grid := grid_of(job))
         strategy_of(job).start(grid, num_rounds=6)
@@ -138,12 +142,12 @@ def test_noise_without_its_guards_is_refused(missing):
 
 def test_a_training_beyond_the_cap_names_it(tmp_path):
     with pytest.raises(PartyError, match="max_versions is 4"):
-        train(**tables(parties="a"), out=tmp_path, party=NOISY, rounds=5, early_stopping=0)
+        train(**EPOCH, **tables(parties="a"), out=tmp_path, party=NOISY, rounds=5, early_stopping=0)
 
 
 def test_predictions_repeat_and_spend_no_version(tmp_path):
     keys = tables(parties="a")
-    train(**keys, out=tmp_path, party=NOISY, rounds=3, early_stopping=0, defense="none")
+    train(**EPOCH, **keys, out=tmp_path, party=NOISY, rounds=3, early_stopping=0, defense="none")
     whole = predict(tmp_path, keys["parties"]).set_index("id")["probability"]
     part = predict(tmp_path, {"a": keys["parties"]["a"][::-7]}).set_index("id")["probability"]
     assert part.to_numpy() == pytest.approx(whole[part.index].to_numpy(), abs=1e-5)
@@ -155,13 +159,13 @@ def test_predictions_repeat_and_spend_no_version(tmp_path):
 )
 def test_an_old_model_is_no_way_round_a_new_limit(tmp_path, limits, cause):
     keys = tables(parties="a")
-    train(**keys, out=tmp_path, rounds=1, defense="none")
+    train(**EPOCH, **keys, out=tmp_path, rounds=1, defense="none")
     with pytest.raises(PartyError, match=cause):
         predict(tmp_path, {"a": Party(data=keys["parties"]["a"], **limits)})
 
 
 def test_a_model_keeps_its_noise_when_the_setting_is_dropped(tmp_path):
-    train(**tables(parties="a"), out=tmp_path, party=NOISY, rounds=1, defense="none")
+    train(**EPOCH, **tables(parties="a"), out=tmp_path, party=NOISY, rounds=1, defense="none")
     record, _ = Record.load(next((tmp_path / "parties/a/models").iterdir()))
     settings = PartyModel(record, PartySettings(), party_store(tmp_path, "a")).settings
     assert {key: getattr(settings, key) for key in NOISY} == NOISY
