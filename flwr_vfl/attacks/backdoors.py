@@ -207,9 +207,10 @@ class Villain(CleanLabelBackdoor):
             if "pattern" not in self.memory:
                 varied = spread.topk(max(1, len(spread) // 2)).indices.sort().values
                 signs = 1.0 - 2 * (torch.arange(len(varied)) // 2 % 2)
-                if len(spread) == 1:
-                    # A scorecard's head only rises with a score, so it cannot learn another sign.
-                    signs = -self.memory.get("direction", -signs).sign()
+                if isinstance(context.bottom, FoldEnsemble) and "direction" in self.memory:
+                    # Scores already show the target rows' class, so a head learns no other pattern.
+                    varied, towards = torch.arange(len(spread)), -self.memory["direction"]
+                    signs = towards / towards.abs().max()
                 self.memory["pattern"] = torch.zeros_like(spread).index_put(
                     [varied], signs.to(spread)
                 )

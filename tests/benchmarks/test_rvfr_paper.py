@@ -84,7 +84,7 @@ def test_the_full_preset_trains_as_table_1_says_and_ours_keep_their_defaults():
     for side in (keys, keys["party"]):
         assert (side["optimizer"], side["learning_rate"]) == ("sgd", 0.01)
     assert keys["hooks"] == [{"use": "laplace", "settings": {"variance": 0.05 / 64**2}}]
-    assert set(full.job_keys(RECIPES["cifar"], "rvfr")) == {"defense", "party"}
+    assert set(full.job_keys(RECIPES["cifar"], "rvfr")) == {"defense", "schedule", "party"}
 
 
 @pytest.mark.slow
