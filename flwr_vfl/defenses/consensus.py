@@ -24,6 +24,7 @@ _MOST_ROWS = 100_000
 _TOLERATED_MISTAKES = 0.01
 _COVERAGE = 0.99
 _FAR_OFF = 5.0
+_RARE = 5
 _SEE_INTERVALS = ", as far as the columns 'low' and 'high' of --certify show."
 
 
@@ -255,6 +256,11 @@ class Consensus(FittedHook):
 
         reasons = context.findings.get("not_checked", {})
         knows_more = torch.tensor([reasons.get(party) == COSTLY for party in context.parties])
+        # Where no class is rare, each shows the cost of overruling for itself. With levels that
+        # decides alone, since no certified prediction would enforce what is left out here.
+        if context.has_intervals and task.kind == "multiclass" and judged.is_enough:
+            counts = targets.bincount(minlength=task.outputs)
+            knows_more &= bool(_RARE * counts.min() < counts.max())
 
         def is_cheap(hypothesis: int) -> bool:
             if (self.panels.accused[hypothesis] & knows_more).any():

@@ -16,10 +16,25 @@ STRONGER = {
 }
 
 
-@pytest.mark.parametrize("kind", STRONGER)
-def test_each_backdoor_works_undefended_and_fails_against_the_default(digits, tmp_path, kind):
-    trial = BackdoorTrial(make_job(digits, tmp_path), 0)
-    attacks = {"se": kind(**SMALL | STRONGER[kind])}
+@pytest.mark.parametrize(
+    ("kind", "schedule"),
+    [
+        (GradientReplacement, "epoch"),
+        (BadVfl, "epoch"),
+        (Villain, "one-shot"),
+        (ReservedLevel, "one-shot"),
+    ],
+)
+def test_each_backdoor_works_undefended_and_fails_against_rvfr(
+    digits, digits_model, tmp_path, kind, schedule
+):
+    job = make_job(digits, tmp_path, schedule=schedule, rounds=5)
+    if schedule == "one-shot":
+        # The honest parties are kept from the shared model, so only the attacker trains.
+        parties = {name.replace("se", "se 2"): data for name, data in digits["parties"].items()}
+        job = make_job(digits | {"parties": parties}, tmp_path, base=str(digits_model))
+    trial = BackdoorTrial(job, 0)
+    attacks = {job.names[2]: kind(**SMALL | STRONGER[kind])}
     rates = {}
     for defense in ("none", "rvfr"):
         metrics = trial.train(tmp_path / defense, attacks, defense)
