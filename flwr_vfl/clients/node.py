@@ -55,7 +55,7 @@ class PartyNode:
                 return self._lookups.answer(request, run), "lossless"
             case Start() | Step() | Finish():
                 self._allow("train")
-                if not isinstance(request, Finish) and self.party.levels != "off":
+                if isinstance(request, Start) and self.party.levels != "off":
                     self._allow_with_levels(request)
                 return self._sequencer.answer(request)
         return messages.Greeting(party=self.name), "lossless"
@@ -69,7 +69,7 @@ class PartyNode:
             detail = f"A run asked to {purpose}, and 'allow' is '{self.party.allow}'."
             raise RefusedError(Refusal.NOT_ALLOWED, detail, key="allow")
 
-    def _allow_with_levels(self, request: Start | Step) -> None:
+    def _allow_with_levels(self, request: Start) -> None:
         """Refuse a training that would need more versions than may leave, before it costs any."""
         if not SCHEDULES[request.schedule].sends_scores:
             raise RefusedError(
@@ -79,5 +79,4 @@ class PartyNode:
                 "release real numbers.",
                 key="levels",
             )
-        if isinstance(request, Start):
-            self.store.check_this_month(request.model, self.party.max_versions_per_month)
+        self.store.check_this_month(request.model, self.party.max_versions_per_month)
