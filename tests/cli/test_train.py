@@ -23,14 +23,15 @@ def test_a_training_shows_progress_and_ends_with_its_summary(cli, tmp_path):
     write(keys, tmp_path)
     ran = cli(f"{TRAIN} --defense rvfr --runtime local --seed 0 --id id --rounds 2")
     assert ran.status == 0
-    assert "Round 2 of at most 2" in ran.err
+    assert "Round 1 of at most 1" in ran.err
     metrics = json.loads(Path("runs/model/metrics.json").read_text())
-    assert (metrics["task"], metrics["rows"], metrics["exchanges"]) == ("binary", 95, 6)
+    assert (metrics["task"], metrics["rows"], metrics["exchanges"]) == ("binary", 95, 7)
     assert min(metrics["bytes"], metrics["seconds"]) > 0
     alone = metrics["parties"]["b"]["alone"]["auc"]
     assert any(row.startswith(f"b 85 5 {alone:.3f}") for row in ran.rows)
     assert f"all together 95 {metrics['test']['auc']:.3f}" in ran.rows
-    assert "Cost: 6 exchanges" in ran.out
+    assert "Cost: 7 exchanges" in ran.out
+    assert any(row.startswith("b 3 1 3 ") for row in ran.rows)
     words = {"server": b"repaid", "parties/a": b"salary", "parties/b": b"postcode"}
     for side, own in words.items():
         held = b"".join(filter(None, everything_in(tmp_path / "runs/model" / side).values()))

@@ -56,7 +56,7 @@ def test_code_named_in_the_settings_is_found_again_by_predict(tmp_path, monkeypa
     }
     settings = {"head": nn.Linear, "hooks": ["own_code:Largest"], "defense": "none", "rounds": 2}
     train(**keys | {"parties": keys["parties"] | {"a": own}}, out=out, seed=0, **settings)
-    assert party_weights(out, "a")["0.weight"].shape == (7, 4)
+    assert party_weights(out, "a")["0/0.0.weight"].shape == (7, 4)
     scored = predict(out, keys["parties"]).query("suspects != ''")
     assert scored[["id", "suspects"]].to_numpy().tolist() == [["00005", "a"]]
 
@@ -70,7 +70,9 @@ def test_objects_are_copied_and_must_be_passed_again(tmp_path):
     bottom = nn.Sequential(frozen, nn.Dropout(0.1), nn.LazyLinear(3))
     untouched = head[1].weight.clone()
     parties = keys["parties"] | {"a": Party(data=keys["parties"]["a"], bottom=bottom)}
-    metrics = train(**keys | {"parties": parties}, out=tmp_path, head=head, seed=0, rounds=2)
+    keys |= {"parties": parties, "schedule": "epoch"}
+    metrics = train(**keys, out=tmp_path, head=head, seed=0, rounds=2)
+    keys = tables(100, "ab")
     assert head[1].weight.equal(untouched)
     assert party_weights(tmp_path, "a")["0.weight"].equal(frozen.weight)
     assert metrics["test"]["auc"] > 0.8
@@ -87,7 +89,7 @@ def test_a_hook_that_stops_a_partys_gradients_stops_its_learning(tmp_path):
 
     layer = nn.Linear(4, 2)
     settings = {"party": {"bottom": layer}, "hooks": [Starve()], "early_stopping": 0}
-    train(**tables(60, "ab"), out=tmp_path, defense="none", rounds=1, **settings)
+    train(**tables(60, "ab"), schedule="epoch", out=tmp_path, defense="none", rounds=1, **settings)
     unmoved = [party_weights(tmp_path, name)["weight"].equal(layer.weight) for name in "ab"]
     assert unmoved == [True, False]
 
@@ -103,6 +105,7 @@ def test_an_image_bottom_predicts_as_it_was_scored(tmp_path, bottom):
     )
     parties = {"a": (labels["id"], images.astype(np.uint8))}
     settings = {"split_column": "split", "party": {"bottom": bottom}, "defense": "none"}
+    settings["schedule"] = "epoch"
     metrics = train(
         labels=labels, target="y", parties=parties, out=tmp_path, rounds=1, seed=0, **settings
     )
@@ -123,9 +126,9 @@ class Broken(PartyHook):
         ({"party": {"bottom": nn.Flatten(0)}}, "one vector per row"),
         ({"party": {"bottom": nn.Identity()}}, "no weights to train"),
         ({"party": {"bottom": "cnn"}}, "needs images"),
-        ({"party": {"hooks": [Broken]}}, "ValueError: first line second line.*in on_release"),
+        ({"party": {"hooks": [Broken]}, "schedule": "epoch"}, "ValueError: first line second line.*in on_release"),
         ({"party": {"hooks": [Hook]}}, "gave a Hook, not a PartyHook"),
-        ({"head": nn.Linear(16, 1)}, "gives 1 numbers per row, and this task needs 2"),
+        ({"head": nn.Linear(1, 1)}, "gives 1 numbers per row, and this task needs 2"),
         ({"head": nn.AdaptiveAvgPool1d(2)}, "no weights to train"),
         ({"head": {"use": "mlp", "settings": {"hidden": torch.ones(1)}}}, "should be JSON"),
     ],

@@ -118,6 +118,6 @@ def test_an_interruption_after_the_last_round_keeps_the_model(tmp_path, monkeypa
 
 def test_a_stricter_preset_at_prediction_is_not_ignored(tmp_path):
     keys = tables(60, "a")
-    train(**keys, **BRIEF, out=tmp_path, party={"privacy": "moderate"})
+    train(**keys, **BRIEF, out=tmp_path, party={"privacy": "moderate"}, schedule="epoch")
     with pytest.raises(VflError, match="width"):
         predict(tmp_path, {"a": {"data": keys["parties"]["a"], "privacy": "strict"}})

@@ -18,16 +18,16 @@ pytestmark = pytest.mark.usefixtures("quick")
 
 
 class Wrapper(Strategy):
-    """Delegates as Flower's own wrappers do, and loses the first reply of round 2."""
+    """Delegates as Flower's own wrappers do, and loses the first reply of a round."""
 
-    def __init__(self, inner):
-        self.inner = inner
+    def __init__(self, inner, lossy):
+        self.inner, self.lossy = inner, lossy
 
     def configure_train(self, *arguments):
         return self.inner.configure_train(*arguments)
 
     def aggregate_train(self, server_round, replies):
-        return self.inner.aggregate_train(server_round, list(replies)[server_round == 2 :])
+        return self.inner.aggregate_train(server_round, list(replies)[server_round == self.lossy :])
 
     def configure_evaluate(self, *arguments):
         return self.inner.configure_evaluate(*arguments)
@@ -40,40 +40,40 @@ class Wrapper(Strategy):
 
 
 @pytest.mark.slow
-def test_flowers_loop_and_a_wrapper_train_the_same_model_as_the_strategys_own(tmp_path):
+@pytest.mark.parametrize(("schedule", "last"), [("one-shot", 1), ("epoch", 3), ("batch", 3)])
+def test_flowers_loop_and_a_wrapper_train_the_same_model_as_the_strategys_own(tmp_path, schedule, last):
     keys, results = tables(), []
     keys["labels"]["own"] = keys["parties"]["a"]["x0"] ** 2
     loops = (
         lambda strategy, grid: strategy.start(grid),
-        lambda strategy, grid: Strategy.start(strategy, grid, ArrayRecord(), 3),
-        lambda strategy, grid: Wrapper(strategy).start(grid, ArrayRecord(), 5),
+        lambda strategy, grid: Strategy.start(strategy, grid, ArrayRecord(), last),
+        lambda strategy, grid: Wrapper(strategy, min(last, 2)).start(grid, ArrayRecord(), 5),
     )
     for number, loop in enumerate(loops):
-        job = make_job(keys, tmp_path / str(number), defense="none")
+        job = make_job(keys, tmp_path / str(number), defense="none", schedule=schedule)
         strategy, grid = strategy_of(job), grid_of(job)
-        strategy.rounds = 3
+        strategy.settings = strategy.settings.simulated(encrypts=False)
+        strategy.rounds = None if schedule == "one-shot" else 3
         result = loop(strategy, grid)
-        assert dict(result.evaluate_metrics_clientapp[3]) == strategy.metrics["test"]
+        assert dict(result.evaluate_metrics_clientapp[last]) == strategy.metrics["test"]
         scored = predict_on_grid(grid, store=job.out / "server", rows=keys["labels"])
         results.append((scored["probability"].tolist(), strategy.metrics["exchanges"]))
     assert results[0] == results[1] == (results[2][0], results[2][1] - 1)
 
 
-@pytest.mark.parametrize(
-    ("settings", "message"), [({}, "rounds=N"), ({"rounds": 2, "schedule": "batch"}, "batch")]
-)
-def test_what_flowers_loop_cannot_do_is_refused(tmp_path, settings, message):
+def test_flowers_loop_needs_to_be_told_the_last_epoch(tmp_path):
     job = make_job(keys := tables(), tmp_path)
     given = {"labels": keys["labels"], "target": "y", "parties": job.names, "store": tmp_path}
-    with pytest.raises(VflError, match=message):
-        Strategy.start(VerticalStrategy(**given, **settings), grid_of(job), ArrayRecord(), 2)
+    with pytest.raises(VflError, match="rounds=N"):
+        Strategy.start(VerticalStrategy(**given, schedule="epoch"), grid_of(job), ArrayRecord(), 2)
 
 
 def test_train_calls_evaluate_fn_and_keeps_each_round(tmp_path):
     def evaluate(server_round, arrays):
         return MetricRecord({"tensors": len(arrays)})
 
-    metrics = train(**tables(), out=tmp_path, rounds=2, defense="none", evaluate_fn=evaluate)
+    keys = tables() | {"schedule": "epoch", "rounds": 2}
+    metrics = train(**keys, out=tmp_path, defense="none", evaluate_fn=evaluate)
     assert metrics["evaluations"] == [{"round": r, "tensors": 4} for r in range(3)]
     assert [entry["round"] for entry in metrics["history"]] == [1, 2]
     assert json.loads((tmp_path / "metrics.json").read_text()).items() >= metrics.items()

@@ -20,6 +20,7 @@ from tests.federations import make_job, tables
 pytestmark = pytest.mark.slow
 
 TIMEOUT, PATIENCE, ROUNDS = 20, 100, 3
+EPOCHS = {"schedule": "epoch"}
 BATCHES = {"schedule": "batch", "batch_size": 16}
 
 
@@ -30,14 +31,15 @@ def bottom_with_state(shape, width):
 
 # For each kind of job: how many schedules, whether parties keep their memory, and its settings.
 JOBS = {
-    "epochs": (28, False, {"defense": "none"}),
-    "early stop": (12, True, {"defense": "none", "early_stopping": 1, "learning_rate": 1.0}),
+    "sums": (14, False, {"defense": "none"}),
+    "epochs": (16, False, {"defense": "none", **EPOCHS}),
+    "early stop": (10, True, {"defense": "none", **EPOCHS, "early_stopping": 1, "learning_rate": 1.0}),
     "batches": (14, False, {"defense": "none", "party": {"bottom": bottom_with_state}, **BATCHES}),
     "batches in memory": (10, True, {"defense": "none", **BATCHES}),
     "noise": (
         10,
         False,
-        {"defense": "none", "party": {"privacy": "strict"}, "matching": "private"},
+        {"defense": "none", "party": {"privacy": "strict"}, "matching": "private", **EPOCHS},
     ),
     "defended": (6, False, {"defense": "rvfr"}),
 }

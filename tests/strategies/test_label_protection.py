@@ -23,7 +23,9 @@ def run(keys, out, monkeypatch, **settings):
     monkeypatch.setattr("secrets.token_hex", lambda size: "ab" * size)
     job = make_job(keys, out, early_stopping=1, **settings)
     crossed = record(grid := grid_of(job))
-    result = strategy_of(job).start(grid, num_rounds=6)
+    strategy = strategy_of(job)
+    strategy.settings = strategy.settings.simulated(encrypts=False)
+    result = strategy.start(grid, num_rounds=6)
     contents = (verify(message.content) for message in crossed)
     sent = [(header, {k: a.data for k, a in arrays.items()}) for header, arrays in contents]
     return sent, torch.cat([v.flatten() for v in result.arrays.to_torch_state_dict().values()])
@@ -32,7 +34,7 @@ def run(keys, out, monkeypatch, **settings):
 @pytest.mark.usefixtures("quick")
 @pytest.mark.parametrize(
     ("defense", "schedule", "classes"),
-    [("rvfr", "epoch", 2), ("none", "epoch", 3), ("none", "batch", 2)],
+    [("rvfr", "epoch", 2), ("none", "epoch", 3), ("none", "batch", 2), ("none", "one-shot", 2)],
 )
 @pytest.mark.slow
 def test_label_files_with_the_same_flipped_labels_give_the_same_messages(
@@ -85,9 +87,11 @@ def test_the_final_head_learns_the_true_labels(tmp_path):
 
 
 @pytest.mark.usefixtures("quick")
-def test_an_unprotected_training_says_so(tmp_path):
-    metrics = train(**tables(parties="a"), out=tmp_path, defense="none", rounds=1)
-    assert sum(WARNING in note for note in metrics["notes"]) == 1
+@pytest.mark.parametrize("keys", [{}, {"gradient_epsilon": "off"}, {"schedule": "epoch"}])
+def test_an_unprotected_training_says_so(tmp_path, keys):
+    metrics = train(**tables(parties="a"), out=tmp_path, defense="none", rounds=1, **keys)
+    assert sum(WARNING in note for note in metrics["notes"]) == len(keys)
+    assert metrics["privacy"]["gradient_epsilon"] == (None if keys else 3)
 
 
 def test_a_regression_trains_the_parties_on_noisy_halves_of_its_target(tmp_path):

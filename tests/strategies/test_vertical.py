@@ -11,15 +11,22 @@ from flwr_vfl.protocol.wire import address
 from flwr_vfl.simulation.job import secret_of, strategy_of
 from flwr_vfl.simulation.parties import local_grid, party_node
 from flwr_vfl.simulation.runtimes.local import LocalGrid
+from flwr_vfl.simulation.training import run_job
 from flwr_vfl.store import storage
 from tests.federations import grid_of, make_job, party_weights, record, tables, write
 
 pytestmark = pytest.mark.usefixtures("quick")
 
 
+def simulated(job):
+    strategy = strategy_of(job)
+    strategy.settings = strategy.settings.simulated(encrypts=False)
+    return strategy
+
+
 def trained_state(job):
     """Train, and return every tensor and statistic that a prediction depends on."""
-    strategy_of(job).start(grid_of(job), num_rounds=3)
+    run_job(job)
     folder = job.out / "server/models/default"
     tensors = {name: party_weights(job.out, name) for name in job.names}
     tensors["server"] = storage.load(folder / "model.safetensors", "model")[1]
@@ -30,8 +37,8 @@ def trained_state(job):
 
 @pytest.mark.parametrize("defense", ["rvfr", "none"])
 def test_start_returns_flowers_result_and_calls_evaluate_fn(tmp_path, defense):
-    job, seen = make_job(tables(100), tmp_path, defense=defense, early_stopping=0), {}
-    initial = mlp_head(48, 2).state_dict()
+    job = make_job(tables(100), tmp_path, defense=defense, early_stopping=0, schedule="epoch")
+    initial, seen = mlp_head(48, 2).state_dict(), {}
 
     def evaluate(number, arrays):
         seen[number] = arrays.to_torch_state_dict()
@@ -63,7 +70,7 @@ def test_parties_are_known_by_name_whatever_their_nodes(tmp_path):
     for order in ("abc", "cab"):
         job = make_job(tables(100), tmp_path / order, defense="none")
         grid = local_grid([party_node(job, name) for name in order])
-        heads.append(strategy_of(job).start(grid, num_rounds=1).arrays.to_torch_state_dict())
+        heads.append(simulated(job).start(grid).arrays.to_torch_state_dict())
     torch.testing.assert_close(*heads, rtol=0, atol=0)
 
 
@@ -94,8 +101,8 @@ class Leak(PartyHook):
         return leaked
 
 
-@pytest.mark.parametrize(("hooks", "expected"), [([], set()), ([Leak], {"inputs", "weights"})])
-def test_no_message_carries_a_raw_value_or_a_weight(tmp_path, hooks, expected):
+@pytest.mark.parametrize(("schedule", "hooks", "expected"), [("one-shot", [], set()), ("epoch", [], set()), ("epoch", [Leak], {"inputs", "weights"})])
+def test_no_message_carries_a_raw_value_or_a_weight(tmp_path, schedule, hooks, expected):
     keys, inputs = tables(40, "a"), []
     frame = keys["parties"]["a"]
     raw = frame.iloc[:, 1:].to_numpy()
@@ -108,10 +115,10 @@ def test_no_message_carries_a_raw_value_or_a_weight(tmp_path, hooks, expected):
             return rows
 
     # In float64 and unrounded, a value would travel as the same eight bytes, and none by chance.
-    exact = {"precision": "float64", "wire": "lossless"}
+    exact = {"precision": "float64", "wire": "lossless", "schedule": schedule}
     job = make_job(keys, tmp_path, party={"hooks": [Watch, *hooks]}, **exact)
     crossed = record(grid := grid_of(job))
-    head = strategy_of(job).start(grid, num_rounds=2).arrays.to_torch_state_dict()
+    head = simulated(job).start(grid, num_rounds=2).arrays.to_torch_state_dict()
     predict_on_grid(grid, store=tmp_path / "server", rows=keys["labels"], matching="plain")
 
     arrays = (a for m in crossed for r in m.content.array_records.values() for a in r.values())
@@ -119,7 +126,7 @@ def test_no_message_carries_a_raw_value_or_a_weight(tmp_path, hooks, expected):
     secrets = {
         "raw": raw,
         "inputs": torch.cat(inputs),
-        "weights": torch.cat([w.flatten() for w in party_weights(tmp_path, "a").values()]),
+        "weights": torch.cat([w.flatten().double() for w in party_weights(tmp_path, "a").values()]),
         "head": torch.cat([w.flatten() for w in head.values()]),
     }
     assert {name for name, v in secrets.items() if np.isin(sent[sent != 0], v).any()} == expected
@@ -165,7 +172,7 @@ def test_the_handlers_join_an_existing_app_beside_its_own_and_under_its_mods(tmp
     grid = LocalGrid(app, 2)
     for name, node in zip("ab", grid.get_node_ids(), strict=True):
         config = tmp_path / f"{name}.toml"
-        config.write_text(f'name = "{name}"\nstore = "{name}"\ndata = "{name}.csv"\nlevels = "off"')
+        config.write_text(f'name = "{name}"\nstore = "{name}"\ndata = "{name}.csv"')
         grid._contexts[node] = Context(0, node, {"vfl-party": str(config)}, RecordDict(), {})
     store = tmp_path / "server"
     strategy = VerticalStrategy(**keys | {"parties": ["a", "b"]}, store=store, defense="none")
