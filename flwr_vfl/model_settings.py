@@ -88,6 +88,16 @@ class StrategySettings(LabelOptions, LearnerSettings, ScheduleSettings, Connecti
             )
         return self
 
+    @model_validator(mode="after")
+    def _budget_needs_sums(self) -> Self:
+        usual = ScheduleSettings.model_fields["gradient_epsilon"].default
+        if self.gradient_epsilon not in (usual, "off") and self.sums_epsilon is None:
+            raise ValueError(
+                f"the {self.schedule} schedule sends gradients in the clear, so gradient_epsilon "
+                "would protect nothing. Remove one of the two, or use label_epsilon"
+            )
+        return self
+
     @property
     def sums_epsilon(self) -> float | None:
         """The budget of each party's noisy sums, or None if the gradient goes in the clear."""

@@ -145,7 +145,7 @@ def _print_privacy(privacy: dict[str, Any] | None) -> None:
         return
 
     def epsilon(value: float | None) -> str:
-        return "in the clear" if value is None else f"{value:.3g}"
+        return "unbounded" if value is None else f"{value:.3g}"
 
     rows = [
         (

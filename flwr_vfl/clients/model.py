@@ -29,6 +29,9 @@ from flwr_vfl.randomness import derive_key
 from flwr_vfl.store import storage
 from flwr_vfl.store.layout import PartyModelFiles, PartyStore
 
+# A training takes two sets of sums, and each resumption may take one again.
+_SETS_PER_VERSION = 8
+
 
 @dataclass
 class Record:
@@ -147,6 +150,12 @@ class PartyModel(LocalModel):
             **bits,
         )
         return embeddings
+
+    def count_sums(self, digest: str, count: int) -> None:
+        """Log a set of sums, and count it. Malformed keys could read a little from each."""
+        versions = self.settings.max_versions_per_month
+        self.store.count_sums(digest, versions and _SETS_PER_VERSION * versions)
+        self.store.log("sums", model=self.record.model, count=count)
 
     def to_levels(self, embeddings: Tensor) -> Tensor:
         """Return each row's nearest level, if there are levels. It counts and logs nothing."""

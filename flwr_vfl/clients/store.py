@@ -93,17 +93,32 @@ class Store:
 
     def check_this_month(self, model: str, limit: int | None) -> None:
         """Refuse to start a `model` that could not release a version, unless it already has."""
-        recent = self._recent_versions()
+        recent = _recent(self.files.recent_versions)
         if all(entry["model"] != model for entry in recent.values()):
             _check_room(recent, limit)
 
     def count_this_month(self, model: str, version: str, limit: int | None) -> None:
         """Record a newly trained `version`, unless it is one more than `limit` in 30 days."""
         with self._locked():
-            if version not in (recent := self._recent_versions()):
+            if version not in (recent := _recent(self.files.recent_versions)):
                 _check_room(recent, limit)
                 recent[version] = {"model": model, "time": datetime.now(UTC).isoformat()}
                 storage.save(self.files.recent_versions, "ledger", {"recent": recent})
+
+    def count_sums(self, digest: str, limit: int | None) -> None:
+        """Record a distinct set of sums, unless it is one more than `limit` in 30 days."""
+        with self._locked():
+            if limit is not None and digest not in (recent := _recent(self.files.recent_sums)):
+                if len(recent) >= limit:
+                    raise RefusedError(
+                        Refusal.RELEASE_LIMIT,
+                        f"This store has answered {len(recent)} requests for sums in 30 days, "
+                        "where a training needs two. Ask the label holder why, before you raise "
+                        "max_versions_per_month.",
+                        key="max_versions_per_month",
+                    )
+                recent[digest] = {"time": datetime.now(UTC).isoformat()}
+                storage.save(self.files.recent_sums, "ledger", {"recent": recent})
 
     def count_bits(self, version: str, bits: float) -> None:
         """Record that `version` is released, and can reveal this much about each row it scores."""
@@ -151,11 +166,6 @@ class Store:
         """How many bytes the log holds."""
         return self.files.log.stat().st_size if self.files.log.exists() else 0
 
-    def _recent_versions(self) -> dict[str, dict[str, str]]:
-        path, since = self.files.recent_versions, datetime.now(UTC) - _MONTH
-        entries = storage.load(path, "ledger")[0]["recent"] if path.exists() else {}
-        return {v: e for v, e in entries.items() if datetime.fromisoformat(e["time"]) > since}
-
     def _count(self, path: Path, day: str | None, query: str, asked: int, limit: int) -> int:
         with self._locked():
             saved = storage.load(path, "queries")[0] if path.exists() else {"asked": {}}
@@ -175,6 +185,12 @@ class Store:
     def _create(self) -> None:
         if not self.folder.is_dir():
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+def _recent(path: Path) -> dict[str, dict[str, str]]:
+    since = datetime.now(UTC) - _MONTH
+    entries = storage.load(path, "ledger")[0]["recent"] if path.exists() else {}
+    return {v: e for v, e in entries.items() if datetime.fromisoformat(e["time"]) > since}
 
 
 def _check_room(recent: dict[str, dict[str, str]], limit: int | None) -> None:

@@ -86,6 +86,9 @@ class LocalModel:
             gradient = hook.on_gradients(gradient, context)
         return gradient
 
+    def count_sums(self, digest: str, count: int) -> None:
+        """Note that a set of `count` masked sums is about to leave, or refuse it."""
+
     def hook_state(self) -> dict[str, Tensor]:
         """Return the state of every hook."""
         state: dict[str, Tensor] = {}

@@ -15,7 +15,7 @@ from flwr_vfl.privacy.keystream import keyed_uniform
 from flwr_vfl.privacy.randomized_response import flip_labels
 from flwr_vfl.randomness import derive_key
 
-_EDGE_SHARE, _MOST_BINS = 0.1, 16
+EDGE_SHARE, _MOST_BINS = 0.1, 16
 _INT32 = np.iinfo(np.int32)
 
 
@@ -33,12 +33,12 @@ def binned_response(
     bins = min(_MOST_BINS, max(2, round(math.exp(min(epsilon, 10) / 2) + 0.4)))
     key, ranks = derive_key(key, "bins", float(epsilon).hex()), _as_integers(values)
     draws = keyed_uniform(key, (str(edge).encode() for edge in range(1, bins)), 2).numpy()
-    budget, known = _EDGE_SHARE * epsilon / (bins - 1), np.sort(ranks[is_training])
+    budget, known = EDGE_SHARE * epsilon / (bins - 1), np.sort(ranks[is_training])
     edges = [_private_quantile(known, i / bins, budget, *u) for i, u in enumerate(draws, 1)]
     true = np.searchsorted(np.sort(edges), ranks, side="right")
     # Under the same coins, a row's answer would change with the edges only if it was the truth.
     coins = derive_key(key, "edges", *edges)
-    noisy = flip_labels(true, ids, bins, (1 - _EDGE_SHARE) * epsilon, coins)
+    noisy = flip_labels(true, ids, bins, (1 - EDGE_SHARE) * epsilon, coins)
     return np.array([NormalDist().inv_cdf((i + 0.5) / bins) for i in range(bins)])[noisy]
 
 

@@ -17,6 +17,8 @@ _BITS = 32
 # A search goes astray only where the noise of a count exceeds its distance from the wanted one.
 _SAFE_DEVIATIONS = 3.5
 _QUANTILE_SHARES, _WEIGHT_SHARE = (0.04, 0.6), 0.04
+# A tail's part of the range grows to this as the gaps between quantiles widen towards it.
+_HEAVY_TAIL_ROOM, _HEAVY_TAIL_GROWTH = 0.32, (1.6, 2.6)
 _OCTAVES, _HEAVY_DEVIATIONS, _HEAVY_SHARE = 64, 4.5, 0.05
 
 
@@ -37,10 +39,9 @@ def bound_values(values: Floats, accountant: Accountant) -> Floats:
     tail = float(np.clip(_SAFE_DEVIATIONS * release.deviation / rows, 0.01, 0.25))
     scores = np.linspace(-1, 1, count) * NormalDist().inv_cdf(1 - tail)
     levels = np.array([NormalDist().cdf(score) for score in scores])
-    heights = 0.5 + (0.45 - 0.7 * tail) * np.linspace(-1, 1, count)
     noise = release.noise(outputs, _BITS, count)
     columns = (
-        _squash(column, _quantiles(column, levels, own), heights)
+        _squash(column, _quantiles(column, levels, own), 0.05 + 0.7 * tail)
         for column, own in zip(values.T, noise, strict=True)
     )
     return np.stack(list(columns), axis=1)
@@ -61,15 +62,28 @@ def _as_floats(numbers: NDArray[np.int64]) -> Floats:
     return np.asarray(np.sign(numbers) * sizes.astype(float))
 
 
-def _squash(values: Floats, knots: Floats, heights: Floats) -> Floats:
+def _squash(values: Floats, knots: Floats, least_room: float) -> Floats:
     # Many equal values, such as claims of zero, are one knot.
+    places = np.linspace(0, 1, len(knots))
     knots, tied = np.unique(knots, return_inverse=True)
-    heights = np.r_[heights[0], (np.bincount(tied, heights) / np.bincount(tied))[1:]]
+    places = np.r_[0, (np.bincount(tied, places) / np.bincount(tied))[1:]]
     gaps = np.diff(knots) if len(knots) > 1 else np.maximum(np.abs(knots) * 1e-6, 1e-30)
-    below = np.log1p((knots[0] - values).clip(min=0) / gaps[0])
-    above = np.log1p((values - knots[-1]).clip(min=0) / gaps[-1])
-    tails = (1 - heights[-1]) * np.tanh(above / 1.5) - heights[0] * np.tanh(below / 1.5)
-    return np.asarray(np.interp(values, knots, heights) + tails)
+    low, below = _tail(knots[0] - values, gaps, least_room)
+    high, above = _tail(values - knots[-1], gaps[::-1], least_room)
+    heights = low + (1 - low - high) * places
+    return np.asarray(np.interp(values, knots, heights) - low * below + (1 - heights[-1]) * above)
+
+
+def _tail(excess: Floats, gaps: Floats, least_room: float) -> tuple[float, Floats]:
+    """Return a tail's part of the range, and how far into it each row lies, from 0 to 1.
+
+    `gaps` between the knots begin with the outermost. The tail is logarithmic for about two more
+    gaps of the same growth, and then levels off.
+    """
+    growth = float(np.clip(gaps[0] / gaps[1], 1, 4)) if len(gaps) > 1 else 1
+    room = np.interp(growth, _HEAVY_TAIL_GROWTH, (least_room, max(least_room, _HEAVY_TAIL_ROOM)))
+    depth = np.log1p(excess.clip(min=0) / gaps[0]) / np.log1p(growth + growth**2)
+    return float(room), depth / (1 + depth**4) ** 0.25
 
 
 def bound_weights(

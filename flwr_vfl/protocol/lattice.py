@@ -28,8 +28,8 @@ SLOTS, CHUNK, _STEP = 8192, 64, 8
 MOST_MODULUS_BITS = 34
 # 218 bits are the most that give 128-bit security at this degree. A result keeps only the first.
 _PRIME_BITS = [45, 57, 57, 59]
-_MOST_KEY_BYTES, _MOST_CIPHERTEXT_BYTES = 2**21, 2**18
-_PROBE_SECONDS, _PROBE_BYTES = 600, 2**32
+_MOST_KEY_BYTES, _MOST_CIPHERTEXT_BYTES = 2**22, 2**18
+_PROBE_SECONDS, _PROBE_BYTES = 600, 2**30
 
 
 class CiphertextError(ValueError):
@@ -212,7 +212,8 @@ def _opened(scheme: Scheme, content: bytes, keys: Sequence[str], count: int) -> 
                     Path(folder, name).write_bytes(archive.read(entry))
             subprocess.run(
                 [sys.executable, "-P", __file__, str(scheme.bits), folder],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
+                env=os.environ
+                | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
                 capture_output=True,
                 timeout=_PROBE_SECONDS,
                 check=True,
@@ -238,7 +239,12 @@ def _probe(bits: int, folder: Path) -> None:
 
         resource.setrlimit(resource.RLIMIT_DATA, (_PROBE_BYTES, _PROBE_BYTES))
     for path in folder.iterdir():
-        scheme.load(path)
+        loaded = scheme.load(path)
+        # A file is compressed, so a small one can hold any number of keys or polynomials.
+        if path.name != "public" and loaded.size() != 2:
+            sys.exit(1)
+        if path.name == "galois" and len(loaded.data()) > SLOTS:
+            sys.exit(1)
 
 
 if __name__ == "__main__":

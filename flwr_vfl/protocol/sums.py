@@ -13,7 +13,6 @@ from functools import cache, partial
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from flwr_vfl.privacy.keystream import keyed_integers
 from flwr_vfl.privacy.rotation import HaarRotation
@@ -131,6 +130,10 @@ def round_rows(features: NDArray[np.floating]) -> NDArray[np.int16]:
     return np.asarray(rounded, np.int16)
 
 
-def digest_of(gradient: Tensor) -> bytes:
-    """Return what a set's masks depend on. Two gradients under one mask would show a difference."""
-    return hashlib.sha256(gradient.numpy().tobytes()).digest()
+def digest_of(*arrays: NDArray[np.generic]) -> bytes:
+    """Return a digest of all that a set's sums depend on, to key its masks with.
+
+    The difference of two sets under one mask would not be masked.
+    """
+    parts = (hashlib.sha256(np.ascontiguousarray(array).data).digest() for array in arrays)
+    return hashlib.sha256(b"".join(parts)).digest()

@@ -60,7 +60,7 @@ class OneShotStep(Step):
     ciphertexts, integers : Tensor
         The gradient that the next set is summed against. Only a simulation sends it unencrypted.
     sums : Tensor
-        The last set, still masked, with noise.
+        The last set, still masked, with noise. It is flat, so that no `wire` rounds it.
     """
 
     gradient: Gradient | None = None
@@ -70,7 +70,7 @@ class OneShotStep(Step):
     deviations: tuple[Deviation, Deviation, Deviation] | None = None
     ciphertexts: Annotated[Tensor, array_of(1, torch.uint8)] | None = None
     integers: Annotated[Tensor, array_of(2, torch.int32)] | None = None
-    sums: Annotated[Tensor, array_of(2, torch.float64)] | None = None
+    sums: Annotated[Tensor, array_of(1, torch.float64)] | None = None
 
 
 class OneShotReply(Embeddings):

@@ -36,6 +36,7 @@ class PartySums:
     ) -> None:
         assert isinstance(model.learner, CrossFitted)
         self._learner, self._request, stage = model.learner, request, request.stage
+        self._model = model
         base, deviations = request.base, request.deviations
         if base is None or deviations is None or base.shape != (model.width,):
             raise _malformed("no base")
@@ -60,15 +61,13 @@ class PartySums:
         if gradient is None or (gradient is request.integers and gradient.shape != expected):
             raise _malformed("no gradient for these rows")
         fit.plan(number, self._deviations[number], self._shape.most_features)
-        sums, digest, features = (
-            self._set(number),
-            digest_of(gradient),
-            partial(fit.measured, number),
-        )
+        sums, features = self._set(number), partial(fit.measured, number)
+        digest = digest_of(gradient.numpy(), fit.inputs, *(fit.state[k] for k in sorted(fit.state)))
+        self._model.count_sums(digest.hex(), sums.count * self._shape.outputs)
         fit.state["digest"] = np.frombuffer(digest, np.uint8)
         if gradient is request.integers:
             masked = sums.plain(features, gradient.long().numpy(), digest)
-            return torch.from_numpy(masked).double(), sums.count
+            return torch.from_numpy(masked).double().flatten(), sums.count
         try:
             content = sums.encrypted(features, gradient.numpy().tobytes(), digest)
         except CiphertextError as error:
@@ -85,11 +84,13 @@ class PartySums:
 
     def _read(self, number: int, noisy: Tensor | None) -> None:
         fit, masked = self._fit, self._set(number)
-        if noisy is None or noisy.shape != (masked.count, self._shape.outputs):
+        if noisy is None or len(noisy) != masked.count * self._shape.outputs:
             raise _malformed("other sums than were asked for")
         if not ((noisy >= 0) & (noisy < self._shape.modulus)).all():
             raise _malformed("sums beyond the modulus")
-        sums = masked.unmask(noisy.long().numpy(), fit.state["digest"].tobytes())
+        sums = masked.unmask(
+            noisy.long().view(masked.count, -1).numpy(), fit.state["digest"].tobytes()
+        )
         centre = np.rint(GRADIENT_STEPS * fit.base) / GRADIENT_STEPS
         fit.receive(number, -sums, self._deviations[number], centre)
 

@@ -69,19 +69,21 @@ class PrivateGradient:
         return {"ciphertexts": torch.frombuffer(content, dtype=torch.uint8)}
 
     def answer(self, number: int, sums: Tensor, features: int) -> Tensor:
-        """Return a party's masked `sums` of set `number` with noise, ``[features, outputs]``."""
+        """Return a party's masked `sums` of set `number` with noise, by feature and output."""
         shape = self.shape
         if features % CHUNK or not 0 < features <= shape.most_features:
             raise CiphertextError("it has more sums than a party may ask for")
         if self._key is not None and sums.dtype == torch.uint8:
             masked = self._key.decrypt(sums.numpy().tobytes(), features, shape.outputs)
-        elif not self._encrypts and sums.shape == (features, shape.outputs):
-            masked = sums.long().numpy()
+        elif not self._encrypts and sums.shape == (features * shape.outputs,):
+            masked = sums.long().view(features, -1).numpy()
         else:
             raise CiphertextError("it is not of the kind that was asked for")
         # The sums are integers, so this is the same as rounding them after exact noise.
         noise = np.rint(UNIT * self._releases[number].noise(features, shape.outputs))
-        return torch.from_numpy((masked + noise.astype(np.int64)) % shape.modulus).double()
+        return (
+            torch.from_numpy((masked + noise.astype(np.int64)) % shape.modulus).double().flatten()
+        )
 
     def _integers(self, gradient: Tensor) -> Integers:
         """Return the summed rows' gradient in steps, held to the bounds whatever a hook did."""

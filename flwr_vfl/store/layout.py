@@ -137,6 +137,7 @@ class PartyStore(SideStore):
     asked_today = _Entry("asked-today.safetensors")
     released = _Entry("released.safetensors")
     recent_versions = _Entry("recent-versions.safetensors")
+    recent_sums = _Entry("recent-sums.safetensors")
     released_bits = _Entry("released-bits.safetensors")
 
     def model(self, model: str) -> PartyModelFiles:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from flwr_vfl.data.labels.reading import check_matched
 from flwr_vfl.data.labels.splitting import TRAIN, VALIDATION
-from flwr_vfl.errors import PartyError
+from flwr_vfl.defenses.baselines import Sparsification
+from flwr_vfl.errors import InputError, PartyError
 from flwr_vfl.log import logger
 from flwr_vfl.model_settings import OWN_FEATURES
 from flwr_vfl.models.bottoms import DEFAULT_WIDTH
@@ -47,6 +48,11 @@ def begin_training(
 ) -> TrainingState:
     """Return a new training in which every team has its first gradients, but for the `kept`."""
     ignored = ignored_settings(plan.settings)
+    if plan.settings.sums_epsilon and Sparsification in map(type, plan.pipeline.hooks):
+        raise InputError(
+            "Sparsification ranks all rows' gradients against each other, which would void "
+            "gradient_epsilon. It is a defence of split learning: set schedule = 'epoch'."
+        )
     overlap, handles, log = _match(plan, federation, kept)
     own, notes = prepare_own_features(plan, {})
     log.notes = ignored + notes + log.notes

@@ -36,5 +36,7 @@ def test_only_a_party_without_a_dense_layer_is_warned(digits, tmp_path):
         "bare": {"data": digits["parties"]["nw"], "bottom": one_conv},
         "dense": digits["parties"]["ne"],
     }
-    metrics = train(**digits | {"parties": parties}, out=tmp_path, defense="none", rounds=1, schedule="epoch")
+    metrics = train(
+        **digits | {"parties": parties}, out=tmp_path, defense="none", rounds=1, schedule="epoch"
+    )
     assert [note[:5] for note in metrics["notes"] if "no dense layer" in note] == ["bare:"]

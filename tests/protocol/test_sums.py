@@ -1,5 +1,7 @@
 import io
+import tempfile
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -77,9 +79,16 @@ def claiming_endless_keys(archive):
     return archive.read("galois")[:5] + bytes(3) + (16 + len(body)).to_bytes(8, "little") + body
 
 
+def with_many_keys(archive):
+    key, path = SecretKey(SumsShape(20, 1).bits), Path(tempfile.mkdtemp(), "galois")
+    key._keys.create_galois_keys([3, 9, pow(3, 8, 2 * SLOTS)]).save(str(path))
+    return path.read_bytes()
+
+
 DAMAGE = {
+    "three keys": lambda content: with_entry(content, "galois", with_many_keys),
     "cut short": lambda content: content[: len(content) // 2],
-    "oversized": lambda content: content + bytes(2**23),
+    "oversized": lambda content: content + bytes(2**24),
     "no archive": lambda content: b"\xff" * 1000,
     "garbled": lambda c: with_entry(c, "0", lambda old: old.read("0")[:64] + bytes(9000)),
     "a key as a ciphertext": lambda c: with_entry(c, "galois", lambda old: old.read("0")),

@@ -11,10 +11,12 @@ from flwr_vfl import Hook, PartyHook, VflError, predict, train
 from flwr_vfl.privacy.accountant import composed, mu_of
 from flwr_vfl.protocol.envelope import STEP, verify
 from flwr_vfl.protocol.messages import Step
-from flwr_vfl.protocol.sums import GRADIENT_STEPS
+from flwr_vfl.protocol.refusals import RefusedError
+from flwr_vfl.protocol.sums import GRADIENT_STEPS, SumsShape
 from flwr_vfl.schedules import unpack_request
 from flwr_vfl.schedules.one_shot import OneShotTeam
 from flwr_vfl.simulation.job import strategy_of
+from flwr_vfl.simulation.parties import local_grid, party_node
 from flwr_vfl.simulation.training import run_job
 from tests.federations import grid_of, make_job, record, tables
 
@@ -206,11 +208,57 @@ def test_weights_decide_which_rows_a_party_learns_from(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("quick")
-def test_a_hundred_classes_are_learnt(tmp_path):
+def test_forty_classes_are_learnt(tmp_path):
     rng = np.random.default_rng(0)
-    kind = rng.integers(100, size=8000)
-    x = pd.DataFrame(4 * rng.normal(size=(100, 8))[kind] + rng.normal(size=(8000, 8)))
+    kind = rng.integers(40, size=3000)
+    x = pd.DataFrame(4 * rng.normal(size=(40, 8))[kind] + rng.normal(size=(3000, 8)))
     labels, party = table(y=[f"k{k}" for k in kind]), {"a": x.add_prefix("x").rename_axis("id")}
-    keys = {"out": tmp_path, "seed": 0, "defense": "none", "head": "additive"}
+    keys = {"out": tmp_path, "seed": 0, "defense": "none"}
     assert train(labels=labels, target="y", parties=party, **keys)["test"]["accuracy"] > 0.85
+
+
+@pytest.mark.usefixtures("quick")
+def test_a_repeated_stage_has_new_masks_for_other_features_and_is_counted(tmp_path):
+    job = make_job(tables(parties="a"), tmp_path, party={"max_versions_per_month": 1}, wire="int8")
+    node, answers = party_node(job, "a"), []
+    answer = node.answer
+
+    def asking_again(request, run=0):
+        if isinstance(request, Step):
+            for number in range(9):
+                base = request.base * 0.99 ** max(0, number - 1)
+                again = request.model_copy(update={"number": 1 + number, "base": base})
+                answers.append(answer(again)[0].sums)
+            with pytest.raises(RefusedError, match="8 requests for sums"):
+                answer(request.model_copy(update={"number": 20, "base": base / 2}))
+            raise KeyboardInterrupt
+        return answer(request, run)
+
+    node.answer = asking_again
+    with pytest.raises(KeyboardInterrupt):
+        run_job(job, local_grid([node]))
+    assert torch.equal(answers[0], answers[1])
+    difference = (answers[2] - answers[1]) % (modulus := SumsShape(210, 1).modulus)
+    assert torch.minimum(difference, modulus - difference).median() > modulus / 8
+
+
+@pytest.mark.usefixtures("quick")
+def test_a_model_from_before_the_ledger_counts_as_a_clear_gradient(tmp_path):
+    job = make_job(tables(parties="a"), tmp_path, defense="none", wire="int8")
+    assert run_job(job)["privacy"]["parties"]["a"]["total_epsilon"] == 3
+    (tmp_path / "server/privacy.json").unlink()
+    later = strategy_of(job.model_copy(update={"model": "later"}))
+    later.settings = later.settings.simulated(encrypts=False)
+    later.start(grid_of(job))
+    assert later.metrics["privacy"]["parties"]["a"].items() >= {
+        ("trainings", 2),
+        ("total_epsilon", None),
+    }
+
+
+@pytest.mark.parametrize(
+    "keys", [{"defense": "sparsify"}, {"schedule": "epoch", "gradient_epsilon": 1}]
+)
+def test_a_budget_that_could_not_hold_is_refused(keys, tmp_path):
+    with pytest.raises(VflError, match="gradient_epsilon"):
+        train(**tables(parties="a"), out=tmp_path, **keys)

@@ -126,7 +126,10 @@ class Broken(PartyHook):
         ({"party": {"bottom": nn.Flatten(0)}}, "one vector per row"),
         ({"party": {"bottom": nn.Identity()}}, "no weights to train"),
         ({"party": {"bottom": "cnn"}}, "needs images"),
-        ({"party": {"hooks": [Broken]}, "schedule": "epoch"}, "ValueError: first line second line.*in on_release"),
+        (
+            {"party": {"hooks": [Broken]}, "schedule": "epoch"},
+            "ValueError: first line second line.*in on_release",
+        ),
         ({"party": {"hooks": [Hook]}}, "gave a Hook, not a PartyHook"),
         ({"head": nn.Linear(1, 1)}, "gives 1 numbers per row, and this task needs 2"),
         ({"head": nn.AdaptiveAvgPool1d(2)}, "no weights to train"),

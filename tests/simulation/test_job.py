@@ -44,8 +44,18 @@ def test_a_partys_own_keys_come_before_the_common_and_the_inherited_ones(file):
 
 
 def test_only_the_epoch_schedule_rounds_its_messages_by_default(file):
-    given = [{}, {"schedule": "epoch"}, {"schedule": "batch"}, {"schedule": "batch", "wire": "int8"}]
-    assert [Job.load(file, **keys).wire for keys in given] == ["lossless", "int8", "lossless", "int8"]
+    given = [
+        {},
+        {"schedule": "epoch"},
+        {"schedule": "batch"},
+        {"schedule": "batch", "wire": "int8"},
+    ]
+    assert [Job.load(file, **keys).wire for keys in given] == [
+        "lossless",
+        "int8",
+        "lossless",
+        "int8",
+    ]
 
 
 def test_the_run_config_overrides_the_job_and_is_checked_like_it(file):

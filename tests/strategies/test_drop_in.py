@@ -41,7 +41,9 @@ class Wrapper(Strategy):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("schedule", "last"), [("one-shot", 1), ("epoch", 3), ("batch", 3)])
-def test_flowers_loop_and_a_wrapper_train_the_same_model_as_the_strategys_own(tmp_path, schedule, last):
+def test_flowers_loop_and_a_wrapper_train_the_same_model_as_the_strategys_own(
+    tmp_path, schedule, last
+):
     keys, results = tables(), []
     keys["labels"]["own"] = keys["parties"]["a"]["x0"] ** 2
     loops = (

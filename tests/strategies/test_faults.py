@@ -33,7 +33,11 @@ def bottom_with_state(shape, width):
 JOBS = {
     "sums": (14, False, {"defense": "none"}),
     "epochs": (16, False, {"defense": "none", **EPOCHS}),
-    "early stop": (10, True, {"defense": "none", **EPOCHS, "early_stopping": 1, "learning_rate": 1.0}),
+    "early stop": (
+        10,
+        True,
+        {"defense": "none", **EPOCHS, "early_stopping": 1, "learning_rate": 1.0},
+    ),
     "batches": (14, False, {"defense": "none", "party": {"bottom": bottom_with_state}, **BATCHES}),
     "batches in memory": (10, True, {"defense": "none", **BATCHES}),
     "noise": (
@@ -145,7 +149,9 @@ def outcome(network, keys, stops):
 
     def train():
         if not (folder / "manifest.json").exists():
-            strategy_of(job).start(network, num_rounds=ROUNDS, timeout=TIMEOUT)
+            strategy = strategy_of(job)
+            strategy.settings = strategy.settings.simulated(encrypts=False)
+            strategy.start(network, num_rounds=ROUNDS, timeout=TIMEOUT)
 
     def predict():
         settings = {"timeout": TIMEOUT, "continue_without": False, "matching": job.matching}

@@ -101,7 +101,10 @@ class Leak(PartyHook):
         return leaked
 
 
-@pytest.mark.parametrize(("schedule", "hooks", "expected"), [("one-shot", [], set()), ("epoch", [], set()), ("epoch", [Leak], {"inputs", "weights"})])
+@pytest.mark.parametrize(
+    ("schedule", "hooks", "expected"),
+    [("one-shot", [], set()), ("epoch", [], set()), ("epoch", [Leak], {"inputs", "weights"})],
+)
 def test_no_message_carries_a_raw_value_or_a_weight(tmp_path, schedule, hooks, expected):
     keys, inputs = tables(40, "a"), []
     frame = keys["parties"]["a"]

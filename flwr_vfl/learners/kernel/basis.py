@@ -188,14 +188,17 @@ def _kernel(name: str, points: Array, landmarks: Array, out: Array) -> None:
 
 
 def _knots(values: Array, count: int) -> Array:
-    """Return ``[2, knots]``: values at even normal scores, which leaves tails room, and theirs."""
+    """Return ``[2, knots]``: values at even normal scores, which leaves tails room, and places.
+
+    A knot's place is between its normal score and its scaled value, so that a gap stays a gap.
+    """
     ordered = np.sort(values[~np.isnan(values)])
     if not len(ordered):
         return np.zeros((2, 0))
     scores = np.linspace(-1, 1, count) * special.ndtri(1 - 0.5 / len(ordered))
     knots = np.unique(ordered[(special.ndtr(scores) * len(ordered)).astype(int)])
     ranks = np.searchsorted(ordered, knots) + np.searchsorted(ordered, knots, side="right")
-    return np.stack([knots, special.ndtri(ranks / (2 * len(ordered)))])
+    return np.stack([knots, (special.ndtri(ranks / (2 * len(ordered))) + knots) / 2])
 
 
 def _identities(columns: Sequence[Column], rows: Array) -> dict[str, Array]:

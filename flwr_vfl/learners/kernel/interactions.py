@@ -10,6 +10,8 @@ from flwr_vfl.learners.kernel.basis import Array, Basis, Features
 _MOST_COLUMNS, _MOST_COMPONENTS = 10, 48
 _TABLE_LANDMARKS, _VECTOR_LANDMARKS = 512, 1024
 _SAMPLE_ROWS = 20_000
+# In mean distances between two rows.
+_BANDWIDTHS = {"laplace": 1.0, "gaussian": 0.7}
 
 
 def add_kernels(basis: Basis, features: Features, weights: Array) -> None:
@@ -49,11 +51,11 @@ def add_kernels(basis: Basis, features: Features, weights: Array) -> None:
 
 
 def _add(basis: Basis, kind: str, sample: Features, projection: Array, count: int) -> None:
-    """Add a kernel whose bandwidth is the mean distance, with distinct rows as its landmarks."""
+    """Add a kernel with up to `count` distinct rows as its landmarks."""
     points = sample @ projection
     projection[0] -= points.mean(0)
     points -= points.mean(0)
-    if len(points) > 1 and (width := pdist(points[:500]).mean()) > 1e-9:
+    if len(points) > 1 and (width := _BANDWIDTHS[kind] * pdist(points[:500]).mean()) > 1e-9:
         first = np.sort(np.unique((points / width).round(2), axis=0, return_index=True)[1])
         landmarks = points[first[: min(count, max(1, len(points) // 4))]]
         basis.add_kernel(kind, projection / width, landmarks / width)

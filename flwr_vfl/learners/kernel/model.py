@@ -16,10 +16,10 @@ from flwr_vfl.learners.kernel.posterior import VALUE_DEVIATION, Measurement, Pos
 from flwr_vfl.models.task import Loss
 from flwr_vfl.store.storage import nest, unnest
 
-# Up to this many classes each get a logistic model. More share one linear model, which is quicker.
+# Up to this many classes each get a logistic model, which serves a rare one better. More share one.
 _FEW_CLASSES = 4
 _PREDICTED_ROWS = 8192
-_SMALLEST_SHARE, _SOFT_ZERO = 1e-6, 0.1
+_SMALLEST_SHARE = 1e-6
 # With known labels, the sums are planned as if they had this little noise.
 _CLEAR_DEVIATION, _CLEAR_FEATURES = 0.05, 1024
 
@@ -87,23 +87,18 @@ class SumsFit:
         """Return the fitted model."""
         posteriors, model = self._fit(), KernelModel(self.columns)
         weights = np.hstack([posterior.weights for posterior in posteriors])
-        link = "identity" if self.loss != "softmax" else ("linear", "logit")[len(posteriors) > 1]
+        link = "each class" if len(posteriors) > 1 else "identity"
         model.state = nest("basis", self._basis.state)
         model.state |= {f"weights/{link}": weights.astype(np.float32), "base": self.base}
         return model
 
     def _posteriors(self) -> list[Posterior]:
-        is_share = self.loss != "squared"
-        is_logistic = is_share and len(self.base) <= _FEW_CLASSES
-        bases, terms = (
-            np.split(self.base, len(self.base) if is_logistic else 1),
-            self._basis.terms(),
-        )
+        is_split = self.loss == "softmax" and len(self.base) <= _FEW_CLASSES
+        loss: Loss = "logistic" if is_split else self.loss
+        terms = self._basis.terms()
         return [
-            Posterior(
-                self._features, terms, base, is_logistic, is_share, unnest(f"fit/{i}", self.state)
-            )
-            for i, base in enumerate(bases)
+            Posterior(self._features, terms, base, loss, unnest(f"fit/{index}", self.state))
+            for index, base in enumerate(np.split(self.base, len(self.base) if is_split else 1))
         ]
 
     def _fit(self) -> list[Posterior]:
@@ -160,15 +155,9 @@ class KernelModel(Estimator):
         ((link, weights),) = unnest("weights", self.state).items()
         blocks = np.array_split(inputs, range(_PREDICTED_ROWS, len(inputs), _PREDICTED_ROWS))
         scores = np.vstack([basis.features(block) @ weights for block in blocks]).astype(float)
-        if link == "identity":
-            return scores
-        if link == "logit":
-            logs = -np.logaddexp(0, -scores - special.logit(base))
-        else:
-            shares = base + scores * np.sqrt(np.mean(base * (1 - base)))
-            # Least squares gives shares that are too flat, and can be below zero.
-            logs = 2 * np.log((shares + np.hypot(shares, _SOFT_ZERO)) / 2)
-        return np.asarray(logs - np.logaddexp.reduce(logs, 1, keepdims=True) - np.log(base))
+        if link == "each class":
+            return np.asarray(special.log_expit(scores + special.logit(base)) - np.log(base))
+        return scores
 
     def estimate(self, inputs: Floats, loss: Loss) -> tuple[Floats, Floats]:
         """Return the expected targets ``[rows, outputs]``, and the base that scores leave out."""
@@ -176,7 +165,7 @@ class KernelModel(Estimator):
         if loss == "squared":
             return scores, np.zeros_like(base)
         if loss == "softmax":
-            return np.exp(scores) * base, base
+            return special.softmax(scores + np.log(base), 1), base
         return special.expit(scores + special.logit(base)), base
 
     def state_dict(self) -> dict[str, Tensor]:

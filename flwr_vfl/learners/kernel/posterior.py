@@ -14,8 +14,11 @@ import numpy as np
 from scipy import linalg, optimize, special
 
 from flwr_vfl.learners.kernel.basis import Array, Features, Term
+from flwr_vfl.models.task import Loss
 
-_STEPS, _EVIDENCE_STEPS, _SMALLEST_STEP = 5, 2, 0.05
+# How many steps a fit takes, and before which of them it linearises anew.
+_STEPS = {"squared": (4, (0, 1)), "logistic": (5, (0, 1, 2, 3)), "softmax": (9, (0, 1, 2, 4, 6))}
+_EVIDENCE_STEPS, _SMALLEST_STEP = 2, 0.05
 _SAMPLE_ROWS, _ROWS_PER_SUM = 8000, 12
 # A variance's first guess counts as this many well-determined weights. It keeps it above zero.
 _PRIOR_COUNT = 0.05
@@ -46,8 +49,8 @@ class Posterior:
 
     Parameters
     ----------
-    is_logistic : bool
-        Whether the one target is a probability. Otherwise a score is in the targets' deviations.
+    loss : str
+        Under ``"squared"``, a score is in deviations of the target.
     start : mapping
         The `state` of an earlier posterior, whose terms come first in this one.
     """
@@ -57,16 +60,14 @@ class Posterior:
         features: Features,
         terms: Sequence[Term],
         base: Array,
-        is_logistic: bool,
-        is_share: bool,
+        loss: Loss,
         start: Mapping[str, Array],
     ) -> None:
         self._features, self._terms, self._base = features, terms, base
-        self._is_logistic = is_logistic
-        self._variance = float(np.mean(base * (1 - base))) if is_share else VALUE_DEVIATION**2
+        self._loss = loss
         self._means = features.sums(np.full((len(features), 1), 1 / len(features)))[:, 0]
         self._groups = np.repeat(np.arange(len(terms) + 1), [1, *(len(t.factor) for t in terms)])
-        scale = 1.5 if is_logistic else 0.4
+        scale = {"squared": 0.4, "logistic": 1.5, "softmax": 4}[loss]
         guesses = {"hats": 1, "identities": 0.5, "axes": len(terms) / 2, "kernel": len(terms) / 2}
         self._guess = np.array([1, *(scale * guesses[t.kind] / len(terms) for t in terms)])
         self.variances, self._weights = self._guess.copy(), np.zeros((len(self._means), len(base)))
@@ -112,9 +113,9 @@ class Posterior:
     def fit(self, measurements: Sequence[Measurement]) -> None:
         """Move to the posterior given `measurements`."""
         residual = self._residual(self._weights, measurements)
-        for step in range(_STEPS):
-            # A linear model's slopes do not change, and its variance needs only one correction.
-            if step < (_STEPS - 1 if self._is_logistic else 2):
+        steps, observed = _STEPS[self._loss]
+        for step in range(steps):
+            if step in observed:
                 lower, jacobian = self.observe(measurements)
             white = linalg.solve_triangular(lower, residual, lower=True)
             target = self._solve(jacobian.T @ white + self._precision @ self._weights)
@@ -164,18 +165,27 @@ class Posterior:
 
     def expected(self, scores: Array) -> Array:
         """Return the targets that go with `scores`."""
-        if self._is_logistic:
+        if self._loss == "logistic":
             return np.asarray(special.expit(scores + special.logit(self._base)))
-        return np.asarray(self._base + np.sqrt(self._variance) * scores)
+        if self._loss == "softmax":
+            return np.asarray(special.softmax(scores + np.log(self._base, dtype=np.float32), 1))
+        return np.asarray(self._base + VALUE_DEVIATION * scores)
 
     def _slopes(self, features: Features) -> tuple[Array, Array]:
         """Return for each row the slope of its expected target in its score, and its variance."""
         scores = features @ self.weights
-        if self._is_logistic:
+        if self._loss == "logistic":
             share = self.expected(scores)[:, 0].clip(1e-4, 1 - 1e-4)
             return share * (1 - share), share * (1 - share)
+        if self._loss == "softmax":
+            # One slope stands for all classes: between the mean eigenvalue of ``diag(p) - ppᵀ``
+            # and that of the few classes in doubt.
+            shares = self.expected(scores).astype(float)
+            squares, cubes = np.square(shares).sum(1), (shares**3).sum(1)
+            slopes = np.sqrt((squares - 2 * cubes + squares**2).clip(1e-7) / (len(self._base) - 1))
+            return slopes, slopes
         ones, unexplained = np.ones(len(scores)), max(0.15, 1 - float(scores.var(0).mean()))
-        return np.sqrt(self._variance) * ones, self._variance * unexplained * ones
+        return VALUE_DEVIATION * ones, VALUE_DEVIATION**2 * unexplained * ones
 
     def _sample(self, sums: int) -> tuple[Array, Array]:
         """Return rows that stand for all in the covariances, and how many each stands for.
