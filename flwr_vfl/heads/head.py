@@ -22,7 +22,7 @@ from flwr_vfl.randomness import seeded
 _BINARY_NOISE = 0.8
 _BINARY_FEATURE_SIZE = 0.025, 0.125
 _STEPS_BETWEEN_CHECKS, _EARLY_STEPS = 25, 10
-_MAX_STEPS_BETWEEN_CHECKS = 150
+_MAX_STEPS_BETWEEN_CHECKS, _SCORE_STEPS = 150, 4
 # In standard deviations of the target.
 _FAR_TAIL = 4
 
@@ -85,7 +85,7 @@ def feature_scale(block: Tensor, task: Task) -> Tensor:
     size = spread.square().mean().sqrt()
     if size <= 1e-6 * block.abs().mean().nan_to_num():
         return torch.ones_like(spread)
-    if task.kind == "binary":
+    if task.kind == "binary" and not task.from_scores:
         # Training stretched the informative parties and directions, and standardising would give
         # the head as much of the rest to overfit on.
         return (size / (size / 2).clamp(*_BINARY_FEATURE_SIZE)).expand_as(spread)
@@ -95,7 +95,7 @@ def feature_scale(block: Tensor, task: Task) -> Tensor:
 def input_noise(task: Task, features: Tensor) -> float:
     """Return the deviation of the noise to add to a head's training rows."""
     # Two classes need one direction of each embedding. A head would memorise the others.
-    is_noisy = task.kind == "binary" and len(features) > 1
+    is_noisy = task.kind == "binary" and not task.from_scores and len(features) > 1
     return _BINARY_NOISE * float(features.var(0).mean().sqrt()) if is_noisy else 0.0
 
 
@@ -117,6 +117,7 @@ def fit_head(
     noise = input_noise(task, features)
     # A regression's tail, or a rare class, is a few rows, which take many passes to fit.
     steps = _STEPS_BETWEEN_CHECKS * {"multiclass": 1, "binary": 2, "regression": 4}[task.kind]
+    steps = max(steps, _SCORE_STEPS * _STEPS_BETWEEN_CHECKS) if task.from_scores else steps
     tail = _beyond(validation, train) if task.is_regression else None
     with seeded(draw_seed(generator), features.device):
         for check in range(checks):

@@ -1,7 +1,7 @@
 """What is predicted: the loss, the decision and the scores of each kind of task."""
 
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Self
 
 import torch
@@ -121,6 +121,8 @@ class Task:
     outputs: int
     threshold: float = 0.5
     link: Link = Link()
+    # Whether the blocks are the parties' own scores. They are few, and all of them informative.
+    from_scores: bool = field(default=False, compare=False)
 
     @property
     def is_regression(self) -> bool:

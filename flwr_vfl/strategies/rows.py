@@ -14,6 +14,7 @@ from flwr_vfl.models.task import Link, Task
 from flwr_vfl.privacy.binned_response import binned_response
 from flwr_vfl.privacy.randomized_response import flip_labels
 from flwr_vfl.randomness import derive_key
+from flwr_vfl.schedules import SCHEDULES
 from flwr_vfl.strategies.old_checkpoints.split import old_labels, old_split
 
 
@@ -45,7 +46,8 @@ class JobRows:
         self.ids: np.ndarray = labels.ids
         target, values = labels.target, labels.values
         outputs = len(target.classes) or len(target.columns)
-        self.task = Task(target.kind, outputs, settings.threshold)
+        from_scores = SCHEDULES[settings.schedule].sends_scores
+        self.task = Task(target.kind, outputs, settings.threshold, from_scores=from_scores)
         training_targets = self._flipped(settings, secret)
         split, shares = labels.split, (settings.validation_share, settings.test_share)
         key = derive_key(secret, "split")
