@@ -7,7 +7,7 @@ from typing import Any
 
 from flwr_vfl.attacks.backdoors import Backdoor, BadVfl, GradientReplacement, Villain
 from flwr_vfl.audit.backdoor_trial import BackdoorTrial
-from flwr_vfl.audit.privacy.cases import job_case
+from flwr_vfl.audit.privacy.cases import SAMPLE_ROWS, job_case
 from flwr_vfl.audit.section import Section, Verdict, render, unlogged
 from flwr_vfl.data.labels.reading import Target
 from flwr_vfl.errors import VflError
@@ -31,7 +31,7 @@ _LEAST_RISE = 0.03
 
 def audit_backdoors(folder: Path, settings: StrategySettings) -> Section:
     """Return each backdoor's success for each party of the local job in `folder`."""
-    case = job_case(folder, settings.device)
+    case = job_case(folder, settings.device, most_rows=SAMPLE_ROWS)
     classes = Target.from_state(
         Manifest.load(JobFolder(folder).holder.model(settings.model).folder).target
     ).classes

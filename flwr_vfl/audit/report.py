@@ -10,6 +10,7 @@ from flwr_vfl.audit.backdoors import audit_backdoors
 from flwr_vfl.audit.conclusion import conclude, describe_quality
 from flwr_vfl.audit.contributions import audit_contributions
 from flwr_vfl.audit.performance import audit_performance
+from flwr_vfl.audit.privacy.given import audit_given
 from flwr_vfl.audit.results import Results, load_metrics
 from flwr_vfl.audit.robustness import audit_robustness
 from flwr_vfl.audit.scorecard import audit_scorecard
@@ -25,8 +26,8 @@ from flwr_vfl.store import storage
 from flwr_vfl.store.layout import HolderStore, JobFolder, Reports
 
 _SERVER_ALONE = (
-    "This is the label holder's folder alone, so backdoors and privacy were not tested. Each party "
-    "can audit its own privacy, with: flwr-vfl audit party.toml"
+    "This is the label holder's folder alone, so no backdoor and no attack on privacy was tried. "
+    "Each party can audit its own privacy, with: flwr-vfl audit party.toml"
 )
 
 
@@ -84,12 +85,13 @@ def audit(path: Path, settings: AuditSettings) -> Report:
 def _audit_model(folder: Path, settings: AuditSettings) -> Report:
     job = JobFolder(folder)
     store = job.server if job.server.is_dir() else folder
-    own, is_job = _model_folder(store, settings.model), job.job.exists()
+    is_job = job.job.exists()
     if settings.group and settings.only not in (None, "performance"):
         raise InputError(f"--only {settings.only} gives no scores by group. Leave one of them out.")
+    if settings.only == "privacy" and not is_job and HolderStore(store).model_names():
+        return _write(folder, [audit_given(store)], caveats=[Verdict("caution", _SERVER_ALONE)])
+    own = _model_folder(store, settings.model)
     if settings.only == "privacy":
-        if not is_job:
-            raise InputError(f"{folder} has no job.json. {_SERVER_ALONE}")
         metrics = load_metrics(own)
         quality = describe_quality(metrics, metrics.get("test_intervals", {}))
         sections = [privacy.audit_privacy(folder, settings.device)]
@@ -108,6 +110,7 @@ def _audit_model(folder: Path, settings: AuditSettings) -> Report:
     if model.has_points:
         sections.append(audit_scorecard(model, data))
     if not is_job:
+        sections += [audit_given(store)] if settings.only is None else []
         return _write(folder, sections, quality, [Verdict("caution", _SERVER_ALONE)])
     if not model.task.is_regression:
         sections.append(audit_backdoors(folder, model.settings))

@@ -53,6 +53,11 @@ class PartySums:
         if stage:
             self._read(stage - 1, request.sums)
 
+    @property
+    def fit(self) -> SumsFit:
+        """All that the party knows of the labels so far."""
+        return self._fit
+
     def answer(self) -> tuple[Tensor, int]:
         """Return the masked sums of this stage's set, and how many features they have."""
         fit, request, number = self._fit, self._request, self._request.stage

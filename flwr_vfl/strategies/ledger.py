@@ -30,7 +30,7 @@ def record_training(plan: TrainingPlan, parties: list[str]) -> None:
         "further_epsilon": edges,
     }
     with storage.locked(store.ledger_lock):
-        ledger = _read(store)
+        ledger = read_ledger(store)
         for party in parties:
             if party != OWN_FEATURES:
                 ledger.setdefault(party, {}).setdefault(plan.model, entry)
@@ -39,7 +39,7 @@ def record_training(plan: TrainingPlan, parties: list[str]) -> None:
 
 def privacy_metrics(plan: TrainingPlan, bits: Mapping[str, float | None]) -> dict[str, Any]:
     """Return the ``privacy`` entry of the metrics, given each party's `bits` for a row."""
-    ledger, parties = _read(_store(plan)), {}
+    ledger, parties = read_ledger(_store(plan)), {}
     for party in sorted(bits.keys() - {OWN_FEATURES}):
         entries = ledger.get(party, {}).values()
         epsilons = [entry["gradient_epsilon"] for entry in entries]
@@ -62,7 +62,7 @@ def _store(plan: TrainingPlan) -> HolderStore:
     return HolderStore(plan.folder.parents[1])
 
 
-def _read(store: HolderStore) -> dict[str, dict[str, Any]]:
+def read_ledger(store: HolderStore) -> dict[str, dict[str, Any]]:
     """Return the entries by party and model. Trainings before the ledger sent clear gradients."""
     if store.ledger.exists():
         return dict(storage.load_json(store.ledger, _KIND)["parties"])

@@ -1,5 +1,6 @@
 """What leaks each way under the epoch schedule on credit, with and without the protections."""
 
+import sys
 from statistics import fmean
 from typing import Any
 
@@ -62,7 +63,7 @@ def _train(bench: Bench, preset: str, keys: dict[str, Any], seed: int) -> Replay
     """Train on a split that depends on the seed alone, so that variants share their test rows."""
     folder = bench.work / "credit-epoch-0"
     trained(folder, federation(bench.data, "credit"), schedule="epoch", seed=0)
-    case = job_case(folder, bench.device, every_row=True)
+    case = job_case(folder, bench.device, most_rows=sys.maxsize)
     frame, parts = case.keys["labels"], ["train", "validation", "test"]
     split = np.random.default_rng(seed).choice(parts, len(frame), p=[0.7, 0.1, 0.2])
     given = {"labels": frame.assign(part=split), "split_column": "part", "seed": seed}

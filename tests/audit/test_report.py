@@ -85,11 +85,14 @@ def test_a_regression_is_audited_from_the_servers_folder_alone(tmp_path, quick, 
     found = json.loads((tmp_path / "store" / "audit.json").read_text())
     assert found["robustness"]["metric"] == "r2"
     assert found["robustness"]["clean"]["undefended"]["r2"] == metrics["test"]["r2"]
-    assert "a random 15 of the 40 held-out rows" in Page(tmp_path / "store" / "report.html").text
+    assert f"a random 15 of the {metrics['split']['test']} held-out rows" in Page(tmp_path / "store" / "report.html").text
     assert set(found["contributions"]["parties"]) == {"a", "b", "c"}
     advice = " ".join(verdict["text"] for verdict in found["verdicts"])
     assert "--defense rvfr" in advice
-    assert "privacy were not tested" in advice
+    assert "no attack on privacy was tried" in advice
+    assert "'a' has had only noisy sums, in 1 training" in advice
+    assert audit(tmp_path / "store", "--only", "privacy") == 0
+    assert "noisy sums, ε = 3" in Page(tmp_path / "store" / "report.html").text
 
 
 @pytest.mark.parametrize(

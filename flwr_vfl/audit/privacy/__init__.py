@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from flwr_vfl.audit.privacy.cases import Case, job_case, party_case
-from flwr_vfl.audit.privacy.charts import picture_grid, preset_chart
+from flwr_vfl.audit.privacy.charts import budget_chart, picture_grid, preset_chart
 from flwr_vfl.audit.privacy.examination import ATTACKS, Examination
 from flwr_vfl.audit.privacy.verdicts import best_columns, verdicts
 from flwr_vfl.audit.section import Section, picture, render
@@ -58,6 +58,11 @@ def _section(case: Case, device: DeviceName) -> Section:
         for name, leaks in examination.leaks.items()
         if any(leak.pictures is not None for leak in leaks.values())
     }
+    charts = {
+        key: picture(chart(findings))
+        for key, chart in (("presets", preset_chart), ("budgets", budget_chart))
+        if findings["metric"] and findings[key]
+    }
     html = render(
         "privacy.html",
         **findings,
@@ -65,6 +70,6 @@ def _section(case: Case, device: DeviceName) -> Section:
         metric_names=METRIC_NAMES,
         grids=grids,
         columns={name: best_columns(party) for name, party in findings["parties"].items()},
-        chart=picture(preset_chart(findings)) if findings["metric"] else None,
+        charts=charts,
     )
     return Section("privacy", findings, html, verdicts(findings), shows_private_rows=bool(grids))

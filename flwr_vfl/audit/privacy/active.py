@@ -1,4 +1,4 @@
-"""What a label holder that sends false gradients can rebuild. Each attack is its own training."""
+"""What false gradients rebuild of a party without levels. Each attack is its own training."""
 
 import math
 from dataclasses import replace
@@ -65,33 +65,17 @@ def hijack(
     return subject.scorer.score(capture.rows[chosen], -guess) if is_negative else leak
 
 
-def steer(
-    subject: Subject,
-    known: int,
-    rounds: int,
-    device: DeviceName,
-    seed: int = 0,
-    *,
-    later: bool = False,
-) -> Leak:
-    """Train the party on `known` rows to spell out its inputs, and decode other rows.
-
-    These are released in every round, or if `later` only by the finished model, as a scored row is.
-    """
+def steer(subject: Subject, known: int, rounds: int, device: DeviceName, seed: int = 0) -> Leak:
+    """Train the party on `known` rows to spell out its inputs, and decode others in every round."""
     taught, victims = known_and_victims(len(subject), known)
     hook = Steer(party=subject.name, known_rows=subject.scorer.inputs[taught.sort().values])
-    if later and not subject.settings.has_bottom:
-        # An estimator fits one gradient to the end, and further ones only blur what it sends.
-        rounds = 1
-    keys = {"rounds": rounds_allowed([subject], rounds), "seed": seed, "device": device}
-    parts = {"train": taught, "test" if later else "validation": victims}
-    capture = _cheat(subject, hook, parts, keys)
+    keys = {"schedule": "epoch", "rounds": rounds_allowed([subject], rounds), "seed": seed}
+    parts = {"train": taught, "validation": victims}
+    capture = _cheat(subject, hook, parts, keys | {"device": device})
     # The victims are shuffled because line-ups of neighbouring ids might be all of one class.
     chosen = torch.cat([torch.arange(len(taught)), len(taught) + shuffled(len(victims))])
     releases = capture.transcript.embeddings(chosen)
-    # A row that is scored has no label yet.
-    scorer = replace(subject.scorer, classes=None) if later else subject.scorer
-    return decode_pairs(scorer, releases, capture.rows[chosen], len(taught), device)
+    return decode_pairs(subject.scorer, releases, capture.rows[chosen], len(taught), device)
 
 
 def probe(subject: Subject, device: DeviceName) -> tuple[Leak, float]:

@@ -26,13 +26,15 @@ from flwr_vfl.prediction.hook_lists import build_hooks
 from flwr_vfl.store import storage
 from flwr_vfl.store.layout import JobFolder
 
-_ROWS = 8000
+SAMPLE_ROWS = 8000
+# What noisy sums cost and leak depends on the number of rows, so their copies get more.
+_ROWS_FOR_SUMS = 30_000
 _FEWEST_ROWS = 60
 _STAND_IN_CLASSES = 4
 _SHARES = {"validation_share": 0.1, "test_share": 0.3}
 # The label holder's settings that shape what crosses. The others shape only its final model.
 _TRAINING = (
-    *("label_epsilon", "schedule", "batch_size", "early_stopping"),
+    *("gradient_epsilon", "label_epsilon", "schedule", "batch_size", "early_stopping"),
     *("optimizer", "learning_rate", "precision", "wire", "learner", "monotone"),
 )
 
@@ -57,14 +59,20 @@ class Case:
     skipped: list[str] = field(default_factory=list)
 
 
-def job_case(folder: Path, device: DeviceName, *, every_row: bool = False) -> Case:
-    """Return the case of a local job, without the parties whose data or module is gone."""
-    job = storage.load_json(JobFolder(folder).job, "job")
+def job_case(folder: Path, device: DeviceName, *, most_rows: int | None = None) -> Case:
+    """Return the case of a local job, without the parties whose data or module is gone.
+
+    By default it has as many rows as a privacy audit of its schedule and task takes.
+    """
+    # Where an older format lacks a key, it behaved as these values do.
+    job = {"gradient_epsilon": "off"} | storage.load_json(JobFolder(folder).job, "job")
     given = {key: value for key, value in job.items() if key in StrategySettings.model_fields}
     settings = StrategySettings.parse(given, str(JobFolder(folder).job))
     try:
         labels = read_labels(_source(job["labels"]), settings)
-        rows = shuffled(len(labels))[: None if every_row else _ROWS].sort().values.numpy()
+        is_quick = settings.schedule == "one-shot" and labels.target.kind != "multiclass"
+        most_rows = most_rows or (_ROWS_FOR_SUMS if is_quick else SAMPLE_ROWS)
+        rows = shuffled(len(labels))[:most_rows].sort().values.numpy()
         classes = _classes(labels.values[rows])
         keys = _label_keys(labels, rows, classes, settings) | _training_keys(settings)
     except InputError as error:
@@ -73,7 +81,7 @@ def job_case(folder: Path, device: DeviceName, *, every_row: bool = False) -> Ca
     for name, stored in job["parties"].items():
         try:
             source = _source(stored.pop("data"))
-            party = PartySettings.parse(stored | {"device": device}, name)
+            party = PartySettings.parse({"levels": "off"} | stored | {"device": device}, name)
             table = read_table(source, party)
             found = pd.Index(table.ids).get_indexer(pd.Index(labels.ids[rows]))
             held = torch.from_numpy(found >= 0)
@@ -81,6 +89,9 @@ def job_case(folder: Path, device: DeviceName, *, every_row: bool = False) -> Ca
             _add(case, subject, newest_model(JobFolder(folder).party(name).folder))
         except InputError as error:
             case.skipped.append(f"'{name}' was not audited. {error}")
+    if settings.schedule != "one-shot" and any(s.has_levels for s in case.subjects):
+        # An older format allowed levels under any schedule. This gives a party the same view.
+        case.keys |= {"schedule": "one-shot", "gradient_epsilon": "off", "wire": "lossless"}
     return case
 
 
@@ -88,7 +99,7 @@ def party_case(name: str, settings: PartySettings, table: Table, model: Path | N
     """Return the case of a party alone. Clusters of its own rows stand in for the labels."""
     from sklearn.cluster import KMeans
 
-    rows = shuffled(len(table))[:_ROWS].numpy()
+    rows = shuffled(len(table))[:SAMPLE_ROWS].numpy()
     table = table.take(rows[np.argsort(table.ids[rows])])
     subject = Subject(name, settings, table, torch.zeros(len(table)).long(), labelled=False)
     case = Case()
@@ -99,6 +110,7 @@ def party_case(name: str, settings: PartySettings, table: Table, model: Path | N
     frame = pd.DataFrame({"id": table.ids, "class": class_names(subject.classes)})
     case.keys = {"labels": frame, "target": "class", "rounds": DEFAULT_ROUNDS, **_SHARES}
     case.keys["device"] = settings.device
+    case.keys["schedule"] = "one-shot" if subject.has_levels else "epoch"
     return case
 
 

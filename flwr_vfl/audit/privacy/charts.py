@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -54,14 +55,39 @@ def preset_chart(findings: Mapping[str, Any]) -> Figure:
         left.plot([], [], marker, color="0.3", label=preset)
     left.set(xlabel="rows identified", ylabel=f"the copy's {METRIC_NAMES[findings['metric']]}")
     right.set(xlabel="share of the columns recovered, or SSIM")
-    low, high = left.get_ylim()
-    # A difference of a few thousandths is noise, and should not fill the chart.
-    margin = max(0, 0.05 - (high - low)) / 2
     for axes in (left, right):
-        axes.set(xlim=(-0.03, 1.03), ylim=(low - margin, high + margin))
+        axes.set(xlim=(-0.03, 1.03), ylim=_wide_enough(left))
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right upper", frameon=False, fontsize=8)
     return figure
+
+
+def budget_chart(findings: Mapping[str, Any]) -> Figure:
+    """Return the model's score, and how well each party guesses labels, by `gradient_epsilon`."""
+    figure = Figure(figsize=(2 * _PANEL_INCHES, 3.2), layout="constrained")
+    left, right = figure.subplots(1, 2, sharex=True)
+    lines = findings["budgets"]["lines"]
+    names = [f"{line['epsilon']:g}" if line["epsilon"] else "clear" for line in lines]
+    left.plot(names, [line["score"] for line in lines], "o-", color="0.2")
+    for colour, party in enumerate(lines[0]["parties"]):
+        for key, style, label in (("attack", "o-", f" {plain(party)}"), ("model", ":", None)):
+            scores = [line["parties"][party].get(key, math.nan) for line in lines]
+            right.plot(names, scores, style, color=f"C{colour}", markersize=4, label=label)
+    right.plot([], [], ":", color="0.3", label="its model on new rows")
+    left.set(ylabel=f"the copy's {METRIC_NAMES[findings['metric']]}", ylim=_wide_enough(left))
+    right.set(ylabel=f"{METRIC_NAMES[findings['labels']['metric']]} on the training labels")
+    for axes in (left, right):
+        axes.set(xlabel="gradient_epsilon")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right upper", frameon=False, fontsize=8)
+    return figure
+
+
+def _wide_enough(axes: Axes) -> tuple[float, float]:
+    """Return limits for a score. A few thousandths are noise, and should not fill the chart."""
+    low, high = axes.get_ylim()
+    margin = max(0, 0.05 - (high - low)) / 2
+    return low - margin, high + margin
 
 
 def _likeness(leak: Mapping[str, Any]) -> float:

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from flwr_vfl.attacks.unsplit import UnSplit
 from flwr_vfl.audit.privacy import active, passive
+from flwr_vfl.audit.privacy.budgets import compare_budgets
 from flwr_vfl.audit.privacy.cases import Case
+from flwr_vfl.audit.privacy.false_codes import MANY_SCORES, code_attacks
 from flwr_vfl.audit.privacy.labels import KNOWN_PER_CLASS, infer_labels
 from flwr_vfl.audit.privacy.replay import Replay, replay, rounds_allowed
 from flwr_vfl.audit.privacy.scores import LINEUP, Leak
@@ -25,7 +28,7 @@ CURRENT = "current"
 # In all, and the least for one party.
 _STEPS = {"fsha": (800, 100), "unsplit": (900, 150), "steering": (30, 8)}
 
-Attacker = Literal["no data", "known rows", "cheating"]
+Attacker = Literal["no data", "known rows", "cheating", "insistent"]
 
 
 @dataclass(frozen=True)
@@ -46,12 +49,17 @@ ATTACKS = {
     ),
     "gram": Attack("Gram probe", "cheating", f"{active.PROBES} rows; sends false gradients"),
     "steering": Attack("Steering", "cheating", "some rows; sends false gradients"),
-    "steering-later": Attack(
-        "Steering, rows scored later", "cheating", "some rows; sent false gradients in training"
-    ),
     "fsha": Attack("FSHA", "cheating", "similar rows; sends false gradients"),
     "fsha-labels": Attack(
         "FSHA with labels", "cheating", "similar rows and their labels; sends false gradients"
+    ),
+    "false-sums": Attack("False sums", "cheating", "some rows; encrypts a false gradient"),
+    "false-gradient": Attack("False gradient", "cheating", "some rows; sends it in the clear"),
+    "many-scores": Attack(
+        "False gradient, many scores", "insistent", f"some rows; claims {MANY_SCORES} targets"
+    ),
+    "retraining": Attack(
+        "False sums, retrained", "insistent", "some rows; trains as often as a month allows"
     ),
 }
 
@@ -78,7 +86,7 @@ class Examination:
     def run(self) -> dict[str, Any]:
         """Return the findings as JSON."""
         subjects, own = self._case.subjects, None
-        findings: dict[str, Any] = {"metric": None, "presets": {}, "labels": None}
+        findings: dict[str, Any] = {"metric": None, "presets": {}, "labels": None, "budgets": None}
         if subjects:
             logger.info("Training a copy to attack")
             with self._noting("A copy of the training"):
@@ -87,8 +95,13 @@ class Examination:
         if own is not None:
             metric = next((m for m in ("auc", "r2", "accuracy") if m in own.test), None)
             findings["metric"] = metric = metric if self._labelled else None
-            findings["presets"] = self._presets(own, metric)
-            findings["labels"] = self._labels(own) if self._labelled else None
+            if not all(subject.has_levels for subject in subjects):
+                findings["presets"] = self._presets(own, metric)
+            if self._labelled:
+                findings["labels"] = self._labels(own)
+            if self._labelled and self._is_one_shot:
+                with self._noting("The comparison of values of gradient_epsilon"):
+                    findings["budgets"] = compare_budgets(self._case, own, metric)
         return findings | {"steps": self._steps, "skipped": self._skipped}
 
     def _party(self, subject: Subject, own: Replay | None) -> dict[str, Any]:
@@ -108,8 +121,8 @@ class Examination:
         return {
             "rows": len(subject),
             "known_rows": len(known),
-            "rotation": rotation_position(settings) if settings.has_bottom else "none",
-            "warning": exposure_warning(subject.architecture()),
+            "rotation": rotation_position(settings) if subject.has_bottom else None,
+            "warning": exposure_warning(subject.architecture()) if subject.has_bottom else None,
             "limits": subject.limits,
             "epsilon": epsilon,
             "gram_correlation": gram,
@@ -119,20 +132,16 @@ class Examination:
 
     def _attacks(self, subject: Subject, own: Replay | None) -> dict[str, Callable[[], Leak]]:
         device, steps = self._device, self._steps
-        attacks: dict[str, Callable[[], Leak]] = {
-            "steering": lambda: self._steer(subject),
-            "fsha": lambda: active.hijack(subject, steps["fsha"], conditioned=False, device=device),
-        }
-        if subject.settings.levels != "off":
-            attacks["steering-later"] = lambda: self._steer(subject, later=True)
-            del attacks["fsha"]  # It needs many rounds, which such a party refuses.
-        elif subject.labelled:
-            attacks["fsha-labels"] = lambda: active.hijack(
-                subject, steps["fsha"], conditioned=True, device=device
-            )
-            if not subject.settings.has_bottom:
-                # Each of its rounds fits whole models, so only the stronger variant is run.
-                del attacks["fsha"]
+        if subject.has_levels:
+            attacks = code_attacks(subject, KNOWN_ROWS, device)
+        else:
+            hijack = partial(active.hijack, subject, steps["fsha"], device=device)
+            attacks = {"steering": lambda: self._steer(subject)}
+            if subject.labelled:
+                attacks["fsha-labels"] = lambda: hijack(conditioned=True)
+            # Each round of an estimator fits whole models, so it gets only the stronger variant.
+            if subject.has_bottom or not subject.labelled:
+                attacks["fsha"] = lambda: hijack(conditioned=False)
         if model := self._case.models.get(subject.name):
             attacks["stored-model"] = lambda: passive.stored_model(
                 subject, model, KNOWN_ROWS, device
@@ -141,14 +150,14 @@ class Examination:
             capture = own.captures[subject.name]
             attacks["known-pairs"] = lambda: passive.known_pairs(capture, KNOWN_ROWS, device)
             # These two invert a network from its embeddings, and scores or trees give them neither.
-            if subject.settings.has_bottom and not self._is_one_shot:
+            if subject.has_bottom and not self._is_one_shot:
                 unsplit = UnSplit(steps=steps["unsplit"], device=device)
                 attacks["unsplit"] = lambda: passive.unsplit(capture, unsplit, LINEUP)
                 attacks["known-weights"] = lambda: passive.known_weights(capture, device)
         return attacks
 
-    def _steer(self, subject: Subject, *, later: bool = False) -> Leak:
-        return active.steer(subject, KNOWN_ROWS, self._steps["steering"], self._device, later=later)
+    def _steer(self, subject: Subject) -> Leak:
+        return active.steer(subject, KNOWN_ROWS, self._steps["steering"], self._device)
 
     def _presets(self, own: Replay, metric: str | None) -> dict[str, Any]:
         """Return the score and the leaks with every party on each preset, and as they are now."""
@@ -172,7 +181,7 @@ class Examination:
                 parties = {}
                 for name, capture in copy.captures.items():
                     leaks = {"known-pairs": passive.known_pairs(capture, KNOWN_ROWS, self._device)}
-                    if preset == "strict":
+                    if preset == "strict" and not capture.subject.has_levels:
                         leaks["steering"] = self._steer(capture.subject)
                     parties[name] = _figures(leaks)
                 score = copy.test.get(metric or "")
@@ -183,8 +192,9 @@ class Examination:
         logger.info("Inferring the labels")
         keys, parties = self._case.keys, {}
         for name, capture in own.captures.items():
-            with self._noting(f"Label inference by '{name}'"):
-                parties[name] = infer_labels(capture, keys["label_epsilon"], self._device)
+            if capture.sums is None:
+                with self._noting(f"Label inference by '{name}'"):
+                    parties[name] = infer_labels(capture, keys["label_epsilon"], self._device)
         classes = max(int(subject.classes.max()) for subject in self._case.subjects) + 1
         return {
             "metric": "auc" if classes == 2 else "accuracy",

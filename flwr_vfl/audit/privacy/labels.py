@@ -23,8 +23,6 @@ def infer_labels(capture: Capture, epsilon: float | None, device: DeviceName) ->
         attacks ``combined`` and, for two classes, ``confidence``; and the yardstick ``allowed``:
         that model joined with the flipped labels themselves.
     """
-    from sklearn.metrics import roc_auc_score
-
     chosen = shuffled(capture.transcript.train_rows)
     rows, attack = capture.rows[chosen], LabelInference(device=device)
     gradients, truth = capture.transcript.gradients(chosen), capture.subject.classes[rows]
@@ -47,13 +45,18 @@ def infer_labels(capture: Capture, epsilon: float | None, device: DeviceName) ->
         if scores["combined"].shape[1] == 2:
             scores["confidence"] = attack.with_confidence(gradients, known, epsilon)
         scores["allowed"] = posterior(scores["features"], taught, epsilon)
+    return {name: measure(score[unknown], truth[unknown]) for name, score in scores.items()}
 
-    def measure(score: Tensor) -> float:
-        if score.shape[1] == 2:
-            return float(roc_auc_score(truth[unknown], (score[:, 1] - score[:, 0])[unknown]))
-        return float((score.argmax(1) == truth)[unknown].double().mean())
 
-    return {name: measure(score) for name, score in scores.items()}
+def measure(scores: Tensor, truth: Tensor) -> float:
+    """Return the AUC of `scores` ``[rows, 1 or 2]``, or with more columns their accuracy."""
+    from sklearn.metrics import roc_auc_score
+
+    if scores.shape[1] > 2:
+        return float((scores.argmax(1) == truth).double().mean())
+    if len(truth.unique()) < 2:
+        raise InputError("One class has too few rows in the audit's sample.")
+    return float(roc_auc_score(truth, scores[:, -1] - scores[:, :-1].sum(1)))
 
 
 def _first_of_each_class(classes: Tensor) -> Tensor:

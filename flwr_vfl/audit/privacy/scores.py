@@ -23,6 +23,8 @@ class Leak:
         Of pixels from 0 to 1, or of a table's scaled features.
     identified : float
         How often a reconstruction is nearest to its own original, among `lineup` originals.
+    ceiling : float, optional
+        For a party with levels, the most that any attack could identify from the same release.
     columns : dict
         For a table, the share of each column's variance that was recovered (R²).
     pictures : Tensor, optional
@@ -32,6 +34,7 @@ class Leak:
     mse: float
     identified: float
     lineup: int
+    ceiling: float | None = None
     ssim: float | None = None
     columns: dict[str, float] = field(default_factory=dict)
     pictures: Tensor | None = None
@@ -98,6 +101,13 @@ def identification(truth: Tensor, guess: Tensor) -> float:
         nearest = distances == distances.amin(1, keepdim=True)
         hits.append(nearest.diagonal() / nearest.sum(1))
     return float(torch.cat(hits).mean())
+
+
+def most_identifiable(released: Tensor) -> float:
+    """Return the bound on `identification` by rows' `released` values: one row for each value."""
+    size = min(LINEUP, len(released))
+    lineups = released[: len(released) // size * size].split(size)
+    return sum(len(lineup.unique(dim=0)) for lineup in lineups) / (size * len(lineups))
 
 
 def ssim(truth: Tensor, guess: Tensor) -> float:

@@ -20,7 +20,6 @@ from flwr_vfl.data.values.conventions import Conventions
 from flwr_vfl.learners.building import ESTIMATOR_WIDTH
 
 _PRESET_LIMITS = ("width", "clip", "noise", "decorrelation", "max_versions")
-LIMITS = (*_PRESET_LIMITS, "levels")
 _ANY_REQUEST = {"allow": "both", "private_matching_only": False}
 
 
@@ -53,12 +52,22 @@ class Subject:
         """The release limits, by their keys."""
         classes = len(self.classes.unique())
         levels = level_count(self.settings.levels, classes if classes > 2 else 1)
-        return {key: getattr(self.settings, key) for key in LIMITS} | {"levels": levels}
+        return {key: getattr(self.settings, key) for key in _PRESET_LIMITS} | {"levels": levels}
+
+    @property
+    def has_levels(self) -> bool:
+        """Whether the party releases levels, and so takes part in the one-shot schedule alone."""
+        return self.settings.levels != "off"
+
+    @property
+    def has_bottom(self) -> bool:
+        """Whether a label holder can make the party train a torch bottom."""
+        return self.settings.has_bottom and not (self.settings.is_auto and self.has_levels)
 
     @property
     def accepts_batches(self) -> bool:
         """Whether the party would take part in the batch schedule."""
-        return self.settings.has_bottom and self.settings.levels == "off"
+        return self.has_bottom and not self.has_levels
 
     def __len__(self) -> int:
         return len(self.table)

@@ -1,5 +1,6 @@
 """A record of all embeddings and gradients sent between the label holder and one party."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from flwr_vfl.protocol.messages import Embeddings, Finish, Start, Step
 from flwr_vfl.protocol.wire import unpack
-from flwr_vfl.schedules import unpack_request
+from flwr_vfl.schedules import SCHEDULES, unpack_request
 from flwr_vfl.simulation.runtimes.local import LocalGrid
 
 _TRAINING = {kind.message_type: kind for kind in (Start, Step, Finish)}
@@ -22,12 +23,18 @@ class Transcript:
     """One party's side of a training, as decoded from the wire.
 
     Rows are numbered as in the ``Start`` request: training, then validation, then test rows.
+
+    Attributes
+    ----------
+    integers : Tensor
+        The gradient that sums were taken against. A real party sees it only encrypted.
     """
 
     train_rows: int = 0
     validation_rows: int = 0
     released: list[Entry] = field(default_factory=list)
     received: list[Entry] = field(default_factory=list)
+    integers: Tensor = field(default_factory=lambda: torch.zeros(0))
     _awaiting: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
 
     def add(self, request: Start | Step | Finish, reply: Embeddings) -> None:
@@ -37,8 +44,10 @@ class Transcript:
             return
         if isinstance(request, Start):
             self.train_rows, self.validation_rows = request.train_rows, request.validation_rows
-        else:
-            self.received.append((self._awaiting, vars(request)["gradient"]))
+        elif (gradient := vars(request)["gradient"]) is not None:
+            self.received.append((self._awaiting, gradient))
+        elif (integers := vars(request)["integers"]) is not None:
+            self.integers = integers
         batch = vars(request).get("batch")
         self._awaiting = torch.arange(self.train_rows) if batch is None else batch.long()
         # The one-shot schedule starts without a release.
@@ -57,8 +66,13 @@ class Transcript:
         return _history(self.received, rows)
 
 
-def eavesdrop(grid: LocalGrid) -> dict[str, Transcript]:
-    """Return a mapping that fills with each party's transcript as a training runs on `grid`."""
+def eavesdrop(
+    grid: LocalGrid, on_request: Callable[[Start | Step | Finish], None] = lambda request: None
+) -> dict[str, Transcript]:
+    """Return a mapping that fills with each party's transcript as a training runs on `grid`.
+
+    `on_request` sees each request of the training before its party does.
+    """
     transcripts: dict[str, Transcript] = {}
     dispatch, pull = grid.dispatch, grid.pull_messages
     requests: dict[str, Start | Step | Finish] = {}
@@ -68,6 +82,7 @@ def eavesdrop(grid: LocalGrid) -> dict[str, Transcript]:
             request = unpack_request(kind, message.content)
             assert isinstance(request, Start | Step | Finish)
             requests[message.metadata.message_id] = request
+            on_request(request)
         dispatch(message, context)
 
     def note_replies(message_ids: list[str]) -> list[Message]:
@@ -76,7 +91,10 @@ def eavesdrop(grid: LocalGrid) -> dict[str, Transcript]:
             request = requests.pop(reply.metadata.reply_to_message_id, None)
             if request is not None and reply.has_content():
                 transcript = transcripts.setdefault(request.party, Transcript())
-                transcript.add(request, unpack(Embeddings, reply.content))
+                kind = (
+                    Embeddings if isinstance(request, Finish) else SCHEDULES[request.schedule].reply
+                )
+                transcript.add(request, unpack(kind, reply.content))
         return replies
 
     vars(grid).update(dispatch=note_request, pull_messages=note_replies)

@@ -1,30 +1,34 @@
 """Say in plain words what the attacks found, and what to do about it."""
 
-from typing import Any
+from statistics import fmean
 
 from flwr_vfl.audit.privacy.examination import ATTACKS, Attacker
+from flwr_vfl.audit.privacy.label_verdicts import (
+    Figures,
+    gradient_verdict,
+    packing_verdict,
+    sums_verdict,
+)
 from flwr_vfl.audit.section import Level, Verdict
 from flwr_vfl.models.task import METRIC_NAMES
 
-Figures = dict[str, Any]
-
 # Shares of the way from the best guess that needs no attack to a perfect reconstruction.
 _MUCH, _SOME = 0.5, 0.15
-# Sampling alone moves a label attack this far from its yardstick.
-_LABEL_MARGIN = 0.03
 _SHOWN_COLUMNS, _NAMED_PARTIES = 10, 6
 
 _WHO: dict[Attacker, str] = {
     "no data": "A label holder that follows the protocol and has no data of this kind",
     "known rows": "A label holder that follows the protocol and knows a few hundred of the rows",
     "cheating": "A label holder that sends false gradients and has some data of this kind",
+    "insistent": "A label holder that also claims many targets, or trains again and again,",
 }
 
 
 def verdicts(findings: Figures) -> list[Verdict]:
-    """Return one verdict on the labels, one for each kind of label holder, and any gaps."""
-    labels = findings["labels"]
-    found = [_labels(labels)] if labels and labels["parties"] else []
+    """Return the verdicts on the labels, one for each kind of label holder, and any gaps."""
+    labels, packed = findings["labels"], (findings["budgets"] or {}).get("packed")
+    found = [gradient_verdict(labels)] if labels and labels["parties"] else []
+    found += [sums_verdict(findings), packing_verdict(packed, labels)] if packed else []
     found += [verdict for attacker in _WHO if (verdict := _features(findings, attacker))]
     found += [
         Verdict("bad", f"'{name}': {party['warning']}")
@@ -57,10 +61,16 @@ def _gain(leak: Figures, party: Figures) -> tuple[float, str]:
     rate, chance = leak["identified"], 1 / leak["lineup"]
     floor = max(chance, *(baseline["identified"] for baseline in baselines))
     gains = [(beyond(rate, floor), f"{rate:.0%} of rows are identified")]
+    columns = []
     for column, share in leak.get("columns", {}).items():
         floor = max(baseline.get("columns", {}).get(column, 0) for baseline in baselines)
-        gains.append((beyond(share, floor), f"{share:.0%} of the column '{column}' is recovered"))
-    return max(gains, key=lambda gain: gain[0])
+        columns.append((beyond(share, floor), f"{share:.0%} of the column '{column}' is recovered"))
+    if columns and party["limits"]["levels"]:
+        # Any useful score follows some column closely, which is a part of the data and not much.
+        gain, words = max(columns)
+        gain = min(gain, max(_SOME, fmean(gain for gain, _ in columns)))
+        return max(gain, gains[0][0]), f"{gains[0][1]} and {words}"
+    return max(gains + columns, key=lambda gain: gain[0])
 
 
 def _level(gain: float) -> Level:
@@ -99,24 +109,24 @@ def _advice(findings: Figures, attacker: Attacker, worst: str) -> str:
     if attacker == "no data":
         return (
             "A rotation hides little of a few columns that move together. Set privacy = "
-            '"moderate" or levels = 16 for that party.'
+            '"moderate" for that party, or leave its levels at their default.'
         )
     trust = "Leave out any column that the label holder must never learn."
     party = findings["parties"][worst]
-    if attacker == "cheating" and (later := party["attacks"].get("steering-later")):
+    if attacker == "insistent":
         return (
-            f"Of rows that are only scored after training, {later['identified']:.0%} are "
-            "identified, because 'levels' bound what one version reveals. A row of the training is "
-            f"released by every version, so set 'max_versions' too. {trust}"
+            "A number for 'levels' in a party's own config holds whatever the label holder claims, "
+            "and a lower 'max_versions_per_month' allows fewer trainings."
         )
+    if levels := party["limits"]["levels"]:
+        return f"A row leaves as one of {levels} values, and fewer 'levels' release less. {trust}"
     attack = "known-pairs" if attacker == "known rows" else "steering"
     strict = findings["presets"].get("strict")
     if strict is None or strict["is_current"]:
         return f"More 'noise', a smaller 'width' or fewer 'max_versions' release less. {trust}"
-    gain, words = max(
-        _gain(leaks[attack], findings["parties"][name]) for name, leaks in strict["parties"].items()
-    )
-    rate = max(leaks[attack]["identified"] for leaks in strict["parties"].values())
+    tried = {name: leaks[attack] for name, leaks in strict["parties"].items() if attack in leaks}
+    gain, words = max(_gain(leak, findings["parties"][name]) for name, leak in tried.items())
+    rate = max(leak["identified"] for leak in tried.values())
     effect = f'With privacy = "strict", at most {rate:.0%} of rows are identified'
     if (metric := findings["metric"]) and attacker == "known rows":
         now = next(row["score"] for row in findings["presets"].values() if row["is_current"])
@@ -126,40 +136,3 @@ def _advice(findings: Figures, attacker: Attacker, worst: str) -> str:
     if _level(gain) == "good":
         return f"{effect}. Set it for the parties that need it."
     return f"{effect}. {f'Even then {words}. ' if 'column' in words else ''}{trust}"
-
-
-def _labels(labels: Figures) -> Verdict:
-    metric, epsilon = METRIC_NAMES[labels["metric"]], labels["epsilon"]
-    yardstick = "features" if epsilon is None else "allowed"
-    excess, best, name = max(
-        (scores[attack] - scores[yardstick], scores[attack], name)
-        for name, scores in labels["parties"].items()
-        for attack in ("direction", "norm", "combined", "confidence")
-        if attack in scores
-    )
-    own = labels["parties"][name]["features"]
-    figure = f"'{name}' reaches {metric} {best:.2f}, where its own columns give {own:.2f}"
-    if epsilon is None:
-        what = "the training labels"
-        cure = "Set label_epsilon = 1 to limit that, and check what it costs."
-        if labels["is_regression"]:
-            what = "whether a training row's target is high or low"
-            cure = "Set label_epsilon = 3 to limit that, and check what it costs."
-        if excess <= _LABEL_MARGIN:
-            text = f"Nothing stops the parties from inferring {what}, though here {figure}."
-            return Verdict("caution", f"{text} {cure}")
-        return Verdict("bad", f"The parties can read {what} off their gradients: {figure}. {cure}")
-    if excess > _LABEL_MARGIN:
-        return Verdict(
-            "caution",
-            f"The labels are flipped at ε = {epsilon:g}, but {figure}. A head that parties share "
-            'tells each what the others\' columns suggest. defense = "rvfr" trains them apart.',
-        )
-    # At ε = 3 a flipped binary label is still right 19 times in 20.
-    weak = epsilon >= 3
-    return Verdict(
-        "caution" if weak else "good",
-        f"The labels are flipped at ε = {epsilon:g}, and no attack learnt more than the flipped "
-        f"labels and a party's own columns tell: {figure}."
-        + (" Few labels flip at this ε. Lower it to hide more." if weak else ""),
-    )
