@@ -47,7 +47,8 @@ def audit_backdoors(folder: Path, settings: StrategySettings) -> Section:
         job = Job.parse(keys | {"rounds": min(_ROUNDS, case.keys["rounds"])}, "the audit's copy")
         defense = "rvfr" if own == "undefended" else settings.defense
         defended = job.model_copy(update={"hooks": stages, "max_influence": settings.max_influence})
-        findings |= {"target": classes[0], "rows": len(case.keys["labels"]), "rounds": job.rounds}
+        findings |= {"target": classes[0], "rows": len(case.keys["labels"])}
+        findings["rounds"] = None if job.schedule == "one-shot" else job.rounds
         try:
             findings["attacks"] = {
                 title: _compare(job, defended, title, kind, defense)

@@ -46,7 +46,7 @@ def presets(bench: Bench) -> None:
         subject = client(images, None, privacy=preset)
         train, validation, _, test = torch.arange(len(subject)).tensor_split([*_ENDS, images.known])
         keys = class_labels(subject, {"train": train, "validation": validation, "test": test})
-        copy = replay([subject], keys | {"seed": seed, "device": device})
+        copy = replay([subject], keys | {"schedule": "epoch", "seed": seed, "device": device})
         leak = passive.known_pairs(copy.captures[subject.name], KNOWN_ROWS, device)
         return copy.test | leak.figures()
 
