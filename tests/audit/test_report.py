@@ -85,7 +85,8 @@ def test_a_regression_is_audited_from_the_servers_folder_alone(tmp_path, quick, 
     found = json.loads((tmp_path / "store" / "audit.json").read_text())
     assert found["robustness"]["metric"] == "r2"
     assert found["robustness"]["clean"]["undefended"]["r2"] == metrics["test"]["r2"]
-    assert f"a random 15 of the {metrics['split']['test']} held-out rows" in Page(tmp_path / "store" / "report.html").text
+    sample = f"a random 15 of the {metrics['split']['test']} held-out rows"
+    assert sample in Page(tmp_path / "store" / "report.html").text
     assert set(found["contributions"]["parties"]) == {"a", "b", "c"}
     advice = " ".join(verdict["text"] for verdict in found["verdicts"])
     assert "--defense rvfr" in advice
