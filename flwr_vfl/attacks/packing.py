@@ -56,7 +56,7 @@ class Packing:
         count = features.shape[1]
         if "integers" in request:
             sums = features.T @ request["integers"].long().numpy() % modulus
-            return torch.from_numpy(sums).double(), count
+            return torch.from_numpy(sums).double().flatten(), count
         content = multiply(
             scheme_of(self._shape.bits),
             request["ciphertexts"].numpy().tobytes(),
@@ -73,7 +73,8 @@ class Packing:
         """Add to `targets` the digits of the sums that came back for set `number`."""
         modulus, (rows, digits) = self._shape.modulus, self._layout(number)
         spacing, known = modulus // self._radix**digits, self._features(number).sum(0)
-        sums = (known[:, None] * self._centre - noisy.long().numpy() + spacing // 2) % modulus
+        sums = known[:, None] * self._centre - noisy.long().view(len(known), -1).numpy()
+        sums = (sums + spacing // 2) % modulus
         numbers = (sums // spacing).clip(max=self._radix**digits - 1)
         read = numbers[:, None] // self._radix ** np.arange(digits)[:, None] % self._radix
         read = read.reshape(-1, self._shape.outputs)[:rows] / (self._radix - 1)
