@@ -31,6 +31,7 @@ pytestmark = pytest.mark.slow
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 # Rounding differs between devices, and training amplifies it, so exact comparisons are in float64.
+EPOCH = {"schedule": "epoch"}
 EXACT = {"precision": "float64", "wire": "lossless", "seed": 0, "rounds": 2}
 KNOWN = [f"{row:05d}" for row in range(10)]
 
@@ -116,22 +117,34 @@ def images():
     ("keys", "settings"),
     [
         pytest.param(gappy(), {}, id="default"),
+        pytest.param(gappy(), EPOCH, id="epoch"),
         pytest.param(gappy(regression=True), {"liars": 1}, id="regression"),
         pytest.param(gappy(), {"defense": "laplace", "schedule": "batch"}, id="batch"),
-        pytest.param(gappy(), {"defense": "sparsify", "label_epsilon": 2}, id="flipped labels"),
+        pytest.param(
+            gappy(), {"defense": "sparsify", "label_epsilon": 2, **EPOCH}, id="flipped labels"
+        ),
         pytest.param(
             gappy(),
-            {"defense": "none", "party": {"privacy": "strict", "optimizer": "invariant-adam"}},
+            {
+                "defense": "none",
+                "party": {"privacy": "strict", "optimizer": "invariant-adam"},
+                **EPOCH,
+            },
             id="release limits",
         ),
-        pytest.param(images(), {"defense": "none", "party": {"bottom": "cnn"}}, id="cnn"),
-        pytest.param(images(), {"defense": "none", "party": {"bottom": "mixer"}}, id="mixer"),
+        pytest.param(images(), {"defense": "none", "party": {"bottom": "cnn"}, **EPOCH}, id="cnn"),
+        pytest.param(gappy(), {"defense": "none", "party": {"bottom": "mlp"}}, id="mlp on sums"),
         pytest.param(
-            images(), {"defense": "none", "party": {"bottom": "resnet"}, "rounds": 1}, id="resnet"
+            images(), {"defense": "none", "party": {"bottom": "mixer"}, **EPOCH}, id="mixer"
         ),
-        pytest.param(gappy(), {"defense": "vflip"}, id="vflip"),
-        pytest.param(gappy(), {"defense": "rvfr-paper"}, id="rvfr-paper"),
-        pytest.param(gappy(), {"defense": "rvfr-converged"}, id="rvfr-converged"),
+        pytest.param(
+            images(),
+            {"defense": "none", "party": {"bottom": "resnet"}, "rounds": 1, **EPOCH},
+            id="resnet",
+        ),
+        pytest.param(gappy(), {"defense": "vflip", **EPOCH}, id="vflip"),
+        pytest.param(gappy(), {"defense": "rvfr-paper", **EPOCH}, id="rvfr-paper"),
+        pytest.param(gappy(), {"defense": "rvfr-converged", **EPOCH}, id="rvfr-converged"),
         pytest.param(tables(600), {}, id="checked parties"),
         pytest.param(gappy(), {"scorecard": True, "max_influence": 1}, id="scorecard"),
     ],
@@ -304,7 +317,7 @@ def test_hijacking_runs_on_the_device(agree, tmp_path):
         hijack = Hijack(
             party="a", architecture=lambda: nn.Linear(4, 16), public=public, steps=2, device=device
         )
-        trained(keys, tmp_path / device, device, defense="none", hooks=[lambda: hijack])
+        trained(keys, tmp_path / device, device, defense="none", hooks=[lambda: hijack], **EPOCH)
         # Its critic draws from the device's own random stream, so the values must differ.
         rebuilt = hijack.reconstruct(rows_on("cpu", 5, 16))
         assert rebuilt.isfinite().all()

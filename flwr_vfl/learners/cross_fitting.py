@@ -128,10 +128,10 @@ class CrossFitted(Learner):
         ``base - targets``. A row of uncertain class comes once for each of its likeliest classes,
         weighted by their probabilities, so that an estimator sees only ordinary labels.
         """
-        rows = inputs.cpu().numpy()
-        targets, base = teacher.estimate(rows, loss)
+        targets, base = teacher.estimate(inputs.cpu().numpy(), loss)
         gradient = torch.from_numpy(base - targets).to(inputs)
         changed, estimator = hooks(gradient.clone()), self.module.build()
+        rows = inputs.cpu().numpy()  # A hook may have changed them in place.
         if type(estimator) is type(teacher) and torch.equal(changed, gradient):
             estimator = teacher
         else:

@@ -60,6 +60,9 @@ class Job(StrategySettings, RayOptions):
         if values.get("scorecard") is True:
             for keys in parties.values():
                 keys.setdefault("learner", "bottom" if "bottom" in keys else "trees")
+        if any(keys.get("monotone") for keys in (values, *parties.values())):
+            # No other head keeps a prediction monotone in a party's score.
+            values = {"head": "additive"} | values
         schedule = SCHEDULES.get(str(values.get("schedule")))
         if schedule and not schedule.sends_scores:
             # One user owns every side, so choosing such a schedule is the parties' consent.

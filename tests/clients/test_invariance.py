@@ -73,10 +73,10 @@ def test_the_rotation_is_in_no_message_no_log_and_not_with_the_server(tmp_path, 
 @pytest.mark.slow
 def test_the_rotation_comes_from_the_party_and_survives_restarts(tmp_path):
     keys, key = tables(parties="ab"), "1.rotation.matrix"
-    job = make_job(keys, tmp_path / "restarted", defense="none")
+    job = make_job(keys, tmp_path / "restarted", defense="none", schedule="epoch")
     strategy_of(job).start(grid_of(job, resident=False), num_rounds=2)
     for folder, seed in (("resident", 0), ("unseeded", None)):
-        train(**keys, out=tmp_path / folder, defense="none", rounds=2, seed=seed)
+        train(**keys, out=tmp_path / folder, defense="none", rounds=2, seed=seed, schedule="epoch")
     restarted, resident, unseeded = (
         party_weights(tmp_path / folder, "a") for folder in ("restarted", "resident", "unseeded")
     )

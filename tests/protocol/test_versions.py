@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 
 import flwr_vfl
+from flwr_vfl.clients.training import Training
 from flwr_vfl.protocol import messages
 from flwr_vfl.protocol.encoding import encode
 from flwr_vfl.protocol.envelope import PROTOCOL_VERSION
@@ -34,7 +35,7 @@ FIELDS = {
     "query.vfl_match": ("token dataset ids blinded", "rows held reblinded offered"),
     "train.vfl_start": (
         f"{TRAINING} schedule name encoding handles proof train_rows validation_rows",
-        EMBEDDINGS := "width embeddings validation weights",
+        EMBEDDINGS := "width embeddings validation weights levels",
     ),
     "train.vfl_step": (
         f"{TRAINING} schedule version keep",
@@ -50,12 +51,16 @@ FIELDS = {
 SCHEDULE_FIELDS = {
     "epoch": ("", "gradient rate", ""),
     "batch": ("batch", "gradient batch ends_epoch", ""),
-    "one-shot": ("loss scores", "gradient sample_weights", ""),
+    "one-shot": (
+        "loss scores",
+        "gradient sample_weights stage base deviations ciphertexts integers sums",
+        "sums features",
+    ),
 }
 REFUSALS = """
 FAILED MALFORMED PROTOCOL BAD_DATA UNKNOWN_DATASET DATA_CHANGED UNKNOWN_MODEL OTHER_MODEL FINISHED
 LATE LOST_STATE NOT_ALLOWED TOO_MANY_IDS RELEASE_LIMIT NEEDS_PRIVATE_MATCHING TOO_LARGE PENDING
-TABLE_TOO_LARGE
+TABLE_TOO_LARGE NEEDS_LEVELS_OFF
 """
 # For each file: its kind, its fields, and its tensors' names up to the first slash.
 LAYOUT = {
@@ -64,18 +69,21 @@ LAYOUT = {
         "party model",
         "party model manifest dataset fingerprint schedule encoding train_rows validation_rows "
         "shape settings preprocessing final loss scores name",
-        "epoch rows weights",
+        "epoch levels rows weights",
     ),
     "party/models/N/reference.safetensors": ("drift reference", "columns", "columns"),
     "party/models/N/rows.safetensors": ("party rows", "", "ids inputs"),
     "party/models/N/tags.safetensors": ("row tags", "", "rows tags"),
     "party/models/N/turn.safetensors": ("turn", "turn", ""),
-    "party/models/N/version-N.safetensors": ("party version", "epoch", "optimizer weights"),
+    "party/models/N/version-N.safetensors": ("party version", "epoch", "weights"),
+    "party/recent-sums.safetensors": ("ledger", "recent", ""),
+    "party/recent-versions.safetensors": ("ledger", "recent", ""),
+    "party/released-bits.safetensors": ("ledger", "bits", ""),
     "party/released.safetensors": ("ledger", "versions", ""),
     "party/secret.safetensors": ("secret", "secret", ""),
     "server/models/default/checkpoint.safetensors": (
         "checkpoint",
-        "job digest format labels preprocessing model attempt widths invalid teams facts",
+        "job digest format labels preprocessing model attempt widths invalid teams kept facts",
         "head held teams",
     ),
     "server/models/default/embeddings.safetensors": (
@@ -86,12 +94,18 @@ LAYOUT = {
     "server/models/default/evaluation.safetensors": ("evaluation", "groups", "rows scores targets"),
     "server/models/default/manifest.json": (
         "manifest",
-        "model digest parties widths weights target settings preprocessing hooks format libraries",
+        "model digest parties widths weights target settings preprocessing hooks levels kept "
+        "format libraries",
         "",
     ),
-    "server/models/default/model.safetensors": ("model", "model", "baseline head hooks scale"),
+    "server/models/default/model.safetensors": (
+        "model",
+        "model",
+        "baseline head hooks levels scale",
+    ),
     "server/models/default/reference.safetensors": ("drift reference", "columns", "a b c"),
     "server/models/default/tags.safetensors": ("row tags", "", "rows tags"),
+    "server/privacy.json": ("privacy ledger", "parties", ""),
     "server/secret.safetensors": ("secret", "secret", ""),
 }
 # The tensors of the default defence, by hook, without the numbers of parties and layers.
@@ -147,8 +161,8 @@ def test_keys_blinded_ids_and_proofs():
 
 
 @pytest.mark.slow
-def test_the_files_of_a_default_training(tmp_path, quick):
-    job = make_job(tables(60), tmp_path, party={"max_versions": 9})
+def test_the_files_of_a_default_training(tmp_path, quick, monkeypatch):
+    job = make_job(tables(60), tmp_path, party={"max_versions": 9, "max_versions_per_month": 4})
     layout, defence = {}, {}
 
     def look(number, arrays):
@@ -158,7 +172,7 @@ def test_the_files_of_a_default_training(tmp_path, quick):
                 with safetensors.safe_open(path, "pt") as file:
                     fields = json.loads(file.metadata()["flwr_vfl"])
                     tensors = set(file.keys()) - {"regularised", "rescaling", "top"}
-            elif path.name == "manifest.json":
+            elif path.name in ("manifest.json", "privacy.json"):
                 fields, tensors = json.loads(path.read_text()), []
             else:
                 continue
@@ -171,7 +185,14 @@ def test_the_files_of_a_default_training(tmp_path, quick):
                 _, hook, rest = key.split("/", 2)
                 defence.setdefault(hook, set()).add(re.sub(r"\.\d.*", "", rest))
 
-    strategy_of(job).start(grid_of(job, resident=False), num_rounds=2, evaluate_fn=look)
+    def finish(training, request):
+        look(1, None)
+        return finishing(training, request)
+
+    finishing, strategy = Training.finish, strategy_of(job)
+    monkeypatch.setattr(Training, "finish", finish)
+    strategy.settings = strategy.settings.simulated(encrypts=False)
+    strategy.start(grid_of(job, resident=False), evaluate_fn=look)
     assert layout == LAYOUT
     assert defence == {hook: set(names.split()) for hook, names in DEFENCE.items()}
 
@@ -183,7 +204,15 @@ def test_what_a_scorecard_adds_to_a_partys_store(tmp_path):
     fields, tensors = storage.load(folder / "model.safetensors", "party model")
     assert (fields["schedule"], fields["loss"], fields["scores"]) == ("one-shot", "logistic", 1)
     names = {re.sub(r"\d", "N", name) for name in tensors}
-    assert names == {"epoch", "rows", "levels", "weights/folds", "weights/N/boosters"}
+    assert names == {
+        "epoch",
+        "rows",
+        "levels",
+        "weights/folds",
+        "weights/offset",
+        "weights/N/boosters",
+        "weights/N/readings",
+    }
     ledger = storage.load(store.folder / "released-bits.safetensors", "ledger")[0]
     assert set(ledger["bits"].values()) == {e["bits"] for e in store.read_log("release")} == {2}
 

@@ -102,7 +102,14 @@ def test_the_epoch_schedule_takes_one_exchange_a_round_and_survives_restarts(tmp
     for resident in (True, False):
         out = tmp_path / str(resident)
         bottom = {"use": "mlp", "settings": {"dropout": 0.2}}
-        job = make_job(tables(), out, defense="none", early_stopping=0, party={"bottom": bottom})
+        job = make_job(
+            tables(),
+            out,
+            defense="none",
+            early_stopping=0,
+            party={"bottom": bottom},
+            schedule="epoch",
+        )
         strategy = strategy_of(job)
         strategy.start(grid_of(job, resident), num_rounds=3)
         assert strategy.metrics["exchanges"] == 3 + 4

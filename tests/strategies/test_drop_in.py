@@ -128,7 +128,8 @@ class MeanOfPresent(Head):
     "settings", [{}, {"defense": "none"}, {"defense": "none", "schedule": "batch"}]
 )
 @pytest.mark.slow
-def test_a_head_is_told_the_widths_and_the_mask(tmp_path, settings):
+def test_a_head_is_told_the_widths_and_the_mask(tmp_path, settings, monkeypatch):
+    monkeypatch.setattr("flwr_vfl.heads.head._STEPS_BETWEEN_CHECKS", 15)
     keys = tables()
     keys["parties"]["b"] = {"data": keys["parties"]["b"][:200], "width": 3}
     metrics = train(**keys, out=tmp_path, rounds=4, seed=0, head=MeanOfPresent, **settings)

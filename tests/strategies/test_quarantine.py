@@ -21,8 +21,8 @@ def weights_of_the_others(out, change=lambda frame: frame, **settings):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"schedule": "batch", "defense": "none", "hooks": ["quarantine"]}],
-    ids=["default", "batch"],
+    [{}, {"schedule": "epoch"}, {"schedule": "batch", "defense": "none", "hooks": ["quarantine"]}],
+    ids=["default", "epoch", "batch"],
 )
 @pytest.mark.slow
 def test_one_party_cannot_move_another_by_a_single_bit(tmp_path, settings, quick):
@@ -34,8 +34,8 @@ def test_one_party_cannot_move_another_by_a_single_bit(tmp_path, settings, quick
 
 @pytest.mark.slow
 def test_without_quarantine_it_can(tmp_path, quick):
-    before = weights_of_the_others(tmp_path / "before", defense="none")
+    before = weights_of_the_others(tmp_path / "before", defense="none", schedule="epoch")
     for name, change in CHANGES.items():
-        after = weights_of_the_others(tmp_path / name, change, defense="none")
+        after = weights_of_the_others(tmp_path / name, change, defense="none", schedule="epoch")
         with pytest.raises(AssertionError, match="not equal"):
             torch.testing.assert_close(after, before, rtol=0, atol=0)

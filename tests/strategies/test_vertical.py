@@ -129,7 +129,13 @@ def test_no_message_carries_a_raw_value_or_a_weight(tmp_path, schedule, hooks, e
     secrets = {
         "raw": raw,
         "inputs": torch.cat(inputs),
-        "weights": torch.cat([w.flatten().double() for w in party_weights(tmp_path, "a").values()]),
+        "weights": torch.cat(
+            [
+                w.flatten().double()
+                for name, w in party_weights(tmp_path, "a").items()
+                if name != "0/base"
+            ]
+        ),
         "head": torch.cat([w.flatten() for w in head.values()]),
     }
     assert {name for name, v in secrets.items() if np.isin(sent[sent != 0], v).any()} == expected
