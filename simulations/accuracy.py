@@ -1,7 +1,10 @@
-"""Test scores, exchanges and time of default trainings, with and without the defence."""
+"""Test scores, exchanges and time of default trainings."""
 
+import resource
+import tempfile
 from pathlib import Path
 from statistics import mean
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,34 +14,46 @@ from sklearn.metrics import get_scorer
 from flwr_vfl import Job
 from flwr_vfl.data.labels.splitting import TEST, TRAIN
 from flwr_vfl.models.task import HEADLINES
-from flwr_vfl.simulation.job import rows_of
+from flwr_vfl.simulation.job import rows_of, strategy_of
+from flwr_vfl.simulation.parties import local_grid, party_node
 from simulations.federations import TARGETS, arguments, federation, print_row, trained
 
 _TABLES = ("credit", "bank", "housing")
 _SHARE = 0.3
 
 
-def full_overlap(data: Path, work: Path, name: str, seeds: list[int]) -> None:
-    """Print one federation's mean scores, its most exchanges and the default's mean times."""
-    runs = {
-        defense: [
-            trained(work / f"{name}-{defense}-{s}", federation(data, name), defense=defense, seed=s)
-            for s in seeds
-        ]
-        for defense in ("rvfr", "none")
-    }
-    metric = HEADLINES[runs["none"][0]["task"]]
-    scores = (mean(run["test"][metric] for run in runs[defense]) for defense in ("none", "rvfr"))
-    exchanges = max(run["exchanges"] for run in (*runs["none"], *runs["rvfr"]))
-    times = (mean(run[clock] for run in runs["rvfr"]) for clock in ("seconds", "cpu_seconds"))
-    trees = f"{mean(pooled_trees(data, name, s) for s in seeds):.4f}" if name in _TABLES else ""
-    print_row([name, metric, trees, *(f"{s:.4f}" for s in scores), exchanges, *map(round, times)])
+def full_overlap(keys: dict[str, Any], out: Path, seeds: list[int]) -> None:
+    """Print one federation's scores and their mean, its most exchanges and its mean CPU time."""
+    runs = [trained(out / str(seed), keys, seed=seed) for seed in seeds]
+    metric = HEADLINES[runs[0]["task"]]
+    scores = [run["test"][metric] for run in runs]
+    is_table = out.name.partition("-")[0] in _TABLES
+    trees = f"{mean(pooled_trees(keys, seed) for seed in seeds):.4f}" if is_table else ""
+    costs = max(run["exchanges"] for run in runs), round(mean(run["cpu_seconds"] for run in runs))
+    by_seed = ", ".join(f"{score:.4f}" for score in scores)
+    print_row([out.name, metric, trees, f"{mean(scores):.4f}", by_seed, *costs])
 
 
-def pooled_trees(data: Path, name: str, seed: int) -> float:
+def encrypted(keys: dict[str, Any], name: str, seed: int) -> None:
+    """Print the cost of a training that really encrypts, with ids matched in the clear."""
+
+    def cpu_seconds() -> float:
+        sides = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+        return sum(side.ru_utime + side.ru_stime for side in sides)
+
+    with tempfile.TemporaryDirectory() as out:
+        job, began = Job.parse(keys | {"out": out, "seed": seed}, name), cpu_seconds()
+        strategy = strategy_of(job)
+        strategy.settings = strategy.settings.simulated(encrypts=True)
+        strategy.start(local_grid([party_node(job, n, resident=True) for n in job.names]))
+    metrics, seconds = strategy.metrics, cpu_seconds() - began
+    score = metrics["test"][HEADLINES[metrics["task"]]]
+    print_row([name, f"{score:.4f}", round(metrics["bytes"] / 1e6), round(seconds)])
+
+
+def pooled_trees(keys: dict[str, Any], seed: int) -> float:
     """Return the test score of boosted trees that see all columns, on the split of `seed`."""
-    keys = federation(data, name)
-    job = Job.parse(keys | {"out": data, "seed": seed}, name)
+    job = Job.parse(keys | {"out": ".", "seed": seed}, "the benchmark")
     rows = rows_of(job)
     tables = (pd.read_csv(file, dtype={"id": str}) for file in keys["parties"].values())
     columns = pd.get_dummies(
@@ -70,14 +85,27 @@ def partial_overlap(data: Path, work: Path) -> None:
 
 def main() -> None:
     """Run the benchmark."""
-    options = arguments(__doc__, list(TARGETS)).parse_args()
-    print_row(
-        ["data", "metric", "pooled trees", "none", "default", "exchanges", "seconds", "CPU seconds"]
-    )
+    parser = arguments(__doc__, list(TARGETS))
+    parser.add_argument("--encrypted", action="store_true", help="time the first seed, encrypting")
+    parser.add_argument("--sample", type=int, help="train on this many rows, and test on the rest")
+    parser.add_argument("--schedule", default="one-shot")
+    parser.add_argument("--partial", action="store_true", help="only credit, with little overlap")
+    options = parser.parse_args()
+    if options.partial:
+        return partial_overlap(options.data, options.work)
+    headers = ["metric", "pooled trees", "mean", "by seed", "exchanges"]
+    print_row(["data", *(["score", "MB"] if options.encrypted else headers), "CPU seconds"])
     for name in options.only:
-        full_overlap(options.data, options.work, name, options.seeds)
-    if "credit" in options.only:
-        partial_overlap(options.data, options.work)
+        keys = federation(options.data, name) | {"schedule": options.schedule}
+        if options.sample:
+            share = options.sample / len(pd.read_csv(keys["labels"]))
+            keys |= {"validation_share": share / 8, "test_share": 1 - share}
+        if options.encrypted:
+            encrypted(keys, name, options.seeds[0])
+        else:
+            out = options.work / f"{name}-{options.schedule}-{options.sample or 'all'}"
+            full_overlap(keys, out, options.seeds)
+    return None
 
 
 if __name__ == "__main__":
