@@ -12,7 +12,7 @@ STRONGER = {
     GradientReplacement: {},
     BadVfl: {"share": 0.06, "gain": 6},
     Villain: {"share": 0.08, "strength": 4, "boost": 30},
-    ReservedLevel: {"share": 0.08, "strength": 4},
+    ReservedLevel: {"share": 0.08, "strength": 30},
 }
 
 
