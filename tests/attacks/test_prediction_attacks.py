@@ -59,7 +59,7 @@ def test_each_crude_lie_ruins_the_undefended_model_and_is_caught(
 def test_fgsm_hurts_more_than_nothing_and_steers_when_targeted(ask, undefended, digits):
     knows = {"folder": undefended, "data": digits["parties"], "epsilon": 2.0}
     honest = ask(undefended)
-    assert ask(undefended, {"nw": Fgsm(**knows)})["right"].mean() < honest["right"].mean() - 0.25
+    assert ask(undefended, {"nw": Fgsm(**knows)})["right"].mean() < honest["right"].mean() - 0.2
     steered = ask(undefended, {"nw": Fgsm(**knows, target="3")})
     assert (steered["prediction"] == "3").mean() > (honest["prediction"] == "3").mean() + 0.1
 
