@@ -233,7 +233,7 @@ class ReservedLevel(CleanLabelBackdoor):
     """
 
     share: float = 0.05
-    strength: float = 2.0
+    strength: float = 10.0
 
     def on_release(self, embeddings: Tensor, context: PartyContext) -> Tensor:
         """Return the embeddings with that value in the poisoned rows."""
