@@ -43,6 +43,7 @@ action = "train"
 model = ""
 dataset = ""
 against = ""
+base = ""
 """
 
 _LABEL_HOLDER_HEADER = """\
@@ -76,6 +77,11 @@ def write_deployment(job: Job, address: str) -> str:
     out = job.out.expanduser()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder. Choose another for the deployment.")
+    if job.base:
+        raise InputError(
+            "A new deployment has no model to go on from. Leave 'base' out, and give it in the "
+            "run config of a later training."
+        )
     gateway = Gateway.at(address)
     steps = instructions(job.names, gateway)
     readme = f"## What each side learns\n\n{disclosure(job)}\n## Steps\n\n{steps}"

@@ -31,6 +31,7 @@ class RunConfig(Settings):
     model: Name | None = None
     dataset: Name | None = None
     against: Name | None = None
+    base: Name | None = None
 
 
 def server_app() -> ServerApp:
@@ -39,8 +40,9 @@ def server_app() -> ServerApp:
     The file is ``label-holder.toml`` in the SuperLink's working directory, or else the one that
     the environment variable ``FLWR_VFL_LABEL_HOLDER`` names. It is read anew by every run. The
     run config's ``action`` is ``"train"``, ``"predict"``, ``"evaluate"`` or ``"endpoint"``. Its
-    ``model`` and ``dataset`` replace the file's unless they are empty, and ``against`` names a
-    second model to evaluate. Without a ``model`` there, all but a training use the promoted one.
+    ``model``, ``dataset`` and ``base`` replace the file's unless they are empty, and ``against``
+    names a second model to evaluate. Without a ``model`` there, all but a training use the
+    promoted one.
     """
     app = ServerApp()
 
@@ -56,7 +58,7 @@ def server_app() -> ServerApp:
         config = RunConfig.parse(chosen, "the run config")
         if config.against and config.action != "evaluate":
             raise InputError("the run config: 'against' is only for action=\"evaluate\".")
-        names = config.model_dump(include={"model", "dataset"}, exclude_none=True)
+        names = config.model_dump(include={"model", "dataset", "base"}, exclude_none=True)
         keys = read_toml(path)
         holder = LabelHolderFile.parse(keys | local_encoders(path, keys) | names, str(path))
         store = beside(path, holder.store)

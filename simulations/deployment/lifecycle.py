@@ -23,12 +23,19 @@ from flwr_vfl.settings import merged, read_toml
 from simulations.deployment import lifecycle_checks as checks
 from simulations.deployment.cluster import Cluster
 from simulations.deployment.launching import deployed, run_or_exit
-from simulations.deployment.lifecycle_checks import DOWN, FIRST, LATER, QUIET, RETRAINING, SECOND
+from simulations.deployment.lifecycle_checks import (
+    DOWN,
+    FIRST,
+    LATER,
+    QUIET,
+    RETRAINING,
+    SECOND,
+    THIRD,
+)
 from simulations.deployment.traffic import Traffic, start_endpoint
 from simulations.federations import federation, print_row
 
 NEEDED, MINOR, JOINING = "bureau", "profile", "payments"
-THIRD = "third"
 
 _EARLY_SHARE = 2 / 3
 _WATCHED_SECONDS = 10
@@ -38,7 +45,7 @@ def main() -> None:
     """Run the benchmark."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with one folder per federation")
-    parser.add_argument("--rows", type=int, default=6000, help="of credit, on every side")
+    parser.add_argument("--rows", type=int, default=3000, help="of credit, on every side")
     parser.add_argument("--rate", type=float, default=2, help="calls a second")
     parser.add_argument("--work", type=Path, help="a new folder that keeps the files and logs")
     options = parser.parse_args()
@@ -50,7 +57,11 @@ def main() -> None:
         with deployed(job, job.names) as cluster:
             traffic = _live(cluster, folder, ids, options.rate)
         later = job.model_copy(update={"labels": folder / f"{LATER}.csv"})
-        passed = [checks.check_calls(traffic.calls, job.out), checks.check_evaluation(job, later)]
+        passed = [
+            checks.check_calls(traffic.calls, job.out),
+            checks.check_evaluation(job, later),
+            checks.check_joining(job.out),
+        ]
     raise SystemExit(not all(passed))
 
 
@@ -92,7 +103,7 @@ def _live(cluster: Cluster, folder: Path, ids: list[str], rate: float) -> Traffi
             _switch(cluster, traffic, f"--promote {SECOND}", SECOND)
         with _step("add a partner", traffic):
             _join(cluster, folder / f"{JOINING}.csv")
-            run_or_exit(cluster, model=THIRD, dataset=LATER)
+            run_or_exit(cluster, model=THIRD, base=SECOND, dataset=LATER)
         with _step("promote again", traffic):
             _switch(cluster, traffic, f"--promote {THIRD}", THIRD)
         with _step("roll back", traffic):

@@ -23,7 +23,7 @@ from flwr_vfl.store.layout import HolderStore
 from simulations.deployment.traffic import Call
 from simulations.federations import print_row
 
-FIRST, SECOND, LATER = "first", "second", "later"
+FIRST, SECOND, THIRD, LATER = "first", "second", "third", "later"
 QUIET, RETRAINING, DOWN = "nothing else", "retrain", "known to be down:"
 
 _TOLERANCE = 1e-5
@@ -88,6 +88,18 @@ def check_evaluation(first: Job, second: Job) -> bool:
         f"evaluate is within {max(gaps):.1e} of scikit-learn": max(gaps) <= _TOLERANCE,
     }
     return _report(findings)
+
+
+def check_joining(deployment: Path) -> bool:
+    """Return whether the third model added a partner, and spent nothing of the others' budgets."""
+    store = HolderStore(deployment / "label-holder" / "store")
+    before, after = (
+        storage.load_json(store.model(name).metrics, "metrics")["privacy"]["parties"]
+        for name in (SECOND, THIRD)
+    )
+    counts = ", ".join(f"{party} {own['trainings']}" for party, own in after.items())
+    is_kept = before.items() < after.items()
+    return _report({f"Trainings by party after one joined: {counts}": is_kept})
 
 
 def _report(findings: dict[str, bool]) -> bool:

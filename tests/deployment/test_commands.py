@@ -20,7 +20,7 @@ from flwr_vfl.clients.settings import PRESETS
 from flwr_vfl.deployment import registration
 from flwr_vfl.deployment.gateway import Gateway
 from flwr_vfl.deployment.instructions import instructions
-from flwr_vfl.protocol.envelope import MATCH
+from flwr_vfl.protocol.envelope import HELLO, LOOKUP, MATCH
 from flwr_vfl.settings import read_toml
 from flwr_vfl.simulation.runtimes.local import LocalGrid
 from flwr_vfl.store import storage
@@ -144,9 +144,11 @@ def test_registering_pins_a_name_and_keeps_the_rest_of_the_file(out, monkeypatch
 
 def test_new_overwrites_nothing_and_checks_the_address(out, capsys):
     assert command(NEW) == command(f"{NEW}2 --superlink nowhere") == 2
+    assert command(f"{NEW}2 --base earlier") == 2
     errors = capsys.readouterr().err
     assert "out is not an empty folder" in errors
     assert "Write it as HOST:PORT" in errors
+    assert "no model to go on from" in errors
     assert not out.with_name("out2").exists()
 
 
@@ -182,6 +184,18 @@ def test_a_deployment_matches_privately_and_compares_two_models(out):
 def test_run_config_chooses_only_by_name(out, config, error):
     with pytest.raises(VflError, match=error):
         run(out, **config)
+
+
+def test_a_partner_leaves_and_keeps_its_pin(out):
+    run(out)
+    file = out / "label-holder" / "label-holder.toml"
+    node = LocalGrid(ClientApp(), 2).get_node_ids()[0]
+    pins = f'[pins]\na = {node}\n"my shop" = 5\n'
+    file.write_text(file.read_text().replace('"my shop",', "") + pins)
+    crossed = run(out, model="alone", base="default")
+    assert {message.metadata.message_type for message in crossed} == {HELLO, LOOKUP}
+    manifest = storage.load_json(file.parent / "store/models/alone/manifest.json", "manifest")
+    assert manifest["parties"] == ["a"]
 
 
 def test_a_superlink_in_the_wrong_folder_is_told_so(out, monkeypatch):
