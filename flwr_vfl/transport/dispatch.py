@@ -25,10 +25,10 @@ from flwr_vfl.transport.tasks import Outcome, Task
 Conversation = Generator[Request, Message, PartyRows]
 
 _WAIT_SECONDS = 0.01
-# A SuperNode that finds no message waiting sleeps for three seconds. That is most of an exchange
-# with `flwr-vfl serve`, so its next message is sent while it is still at work on one. If its
-# last exchange took much longer than that sleep, the SuperLink is busy and more would slow it down.
-_BATCHES_WITH_SERVE, _QUICK_SECONDS = 2, 4.0
+# A SuperNode that finds no message waiting sleeps for three seconds, which is most of an exchange
+# with `flwr-vfl serve`. A call that waited for the exchange before its own would sit through two
+# such sleeps, so exchanges overlap. They are spaced, because each costs the SuperLink a lot.
+_BATCHES_WITH_SERVE, _SPACING_SECONDS = 4, 2.0
 
 
 @dataclass
@@ -71,7 +71,6 @@ class Dispatcher:
         self.liveness = {party: Liveness() for party in federation.present}
         self._queued: dict[str, list[_Question]] = {}
         self._batches: list[_Batch] = []
-        self._slow: set[str] = set()
         self._has_thread = False
         # The first guards `_queued` and `_has_thread`. The second guards the rest.
         self._queueing, self._stepping = threading.Lock(), threading.Lock()
@@ -164,10 +163,15 @@ class Dispatcher:
         """Return the parties that have questions waiting, and room for another batch."""
 
         def has_room(party: str) -> bool:
-            batches = [batch for batch in self._batches if batch.party == party]
-            is_found = all(batch.conversation for batch in batches)
-            goes_ahead = self._federation.polls(party) and is_found and party not in self._slow
-            return len(batches) < (_BATCHES_WITH_SERVE if goes_ahead else 1)
+            if not (batches := [batch for batch in self._batches if batch.party == party]):
+                return True
+            return bool(
+                self._federation.polls(party)
+                and not self.liveness[party].failure
+                and all(batch.conversation for batch in batches)
+                and len(batches) < _BATCHES_WITH_SERVE
+                and time.monotonic() - batches[-1].began >= _SPACING_SECONDS
+            )
 
         with self._queueing:
             return list(filter(has_room, self._queued))
@@ -210,9 +214,6 @@ class Dispatcher:
         error = outcome if isinstance(outcome, BaseException) else None
         with self._queueing:
             self.liveness[batch.party].note_outcome(error, self.is_asking(batch.party))
-        self._slow.discard(batch.party)
-        if time.monotonic() - batch.began > _QUICK_SECONDS:
-            self._slow.add(batch.party)
         for number, question in enumerate(batch.questions):
             # Its caller may have left at its deadline.
             with contextlib.suppress(InvalidStateError):
