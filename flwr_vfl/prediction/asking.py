@@ -75,3 +75,9 @@ class Asker:
     def unheard(self) -> set[str]:
         """Return the parties whose first exchange has not ended."""
         return {party for party, one in self._liveness.items() if one.ended_at == -math.inf}
+
+    def refusing(self) -> dict[str, str]:
+        """Return why, for each party that is there but would not answer, unless it is optional."""
+        there = {p for p, one in self._liveness.items() if one.waiting_since > -math.inf}
+        there -= {*self.unheard(), *self._options.optional}
+        return {party: why for party, why in self.failing().items() if party in there}

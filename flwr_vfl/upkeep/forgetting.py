@@ -34,8 +34,9 @@ from flwr_vfl.upkeep.stores import StoredModel, Stores
 from flwr_vfl.upkeep.texts import blank_quotations, drop_lines, has_predictions
 
 _ALWAYS_KEPT = (
-    "The trained weights, and statistics such as a column's smallest and largest value, which "
-    "these rows helped to shape. Only deleting the model and training without them removes that.",
+    "The trained weights, which these rows helped to shape. They include statistics such as a "
+    "column's extremes, and a kernel's landmarks, which are projections of some rows without "
+    "their ids. Only deleting the model and training without these rows removes that.",
     "The data files. Take the rows out of them, or the next run reads them again.",
     "Backups, predictions that were written elsewhere, and Flower's own logs and messages.",
 )

@@ -37,9 +37,7 @@ class Gated(PartyHook):
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("endpoint")
     keys = write(KEYS, folder)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("flwr_vfl.learners.bottom._MIN_LOCAL_STEPS", 3)
-        train(**keys, out=folder / "out", seed=0, rounds=1, defense="none")
+    train(**keys, out=folder / "out", seed=0, defense="none")
     flags = [f"--party={file}" for file in keys["parties"].values()]
     return SimpleNamespace(out=folder / "out", files=keys["parties"], flags=flags)
 
@@ -156,7 +154,7 @@ def test_bad_requests_are_named_and_no_row_reaches_the_log(start, capfd, caplog,
         ({"rows": [{"id": MARKER, "age": 1}]}, 422, "column 'debt', missing here"),
         ({"rows": [row, {"id": "2", "age": 1}]}, 422, "rows.1 lacks the column 'debt'"),
         ({"rows": [row, row]}, 422, MARKER),
-        ({"rows": [row], "certify": True}, 422, "ertif"),
+        ({"rows": [row], "certify": "yes"}, 422, "certify"),
     ]:
         sent = {"json": body} if isinstance(body, dict | list) else {"content": body}
         reply = client.post("/v1/predict", **sent)

@@ -95,7 +95,7 @@ def test_a_mistake_is_named(model, parties, settings, message):
 
 @pytest.mark.slow
 def test_a_party_of_another_training_is_refused_and_certificates_need_rvfr(model, tmp_path, quick):
-    train(**KEYS, out=tmp_path, seed=0, rounds=1, defense="none")
+    train(**KEYS, out=tmp_path, seed=0, rounds=1, defense="none", schedule="epoch")
     with pytest.raises(VflError, match="Certificates need"):
         predict(tmp_path, PARTIES, certify=True)
     shutil.rmtree(tmp_path / "parties/a")

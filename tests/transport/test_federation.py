@@ -22,9 +22,10 @@ def network(tmp_path, monkeypatch, quick):
     return Network(make_job(keys, tmp_path / "out", defense="none"), monkeypatch)
 
 
-def train(network, rounds=2, **settings):
+def train(network, rounds=2, evaluate_fn=None, **settings):
     strategy = strategy_of(network.job.model_copy(update=settings))
-    strategy.start(network, num_rounds=rounds)
+    strategy.settings = strategy.settings.simulated(encrypts=False)
+    strategy.start(network, num_rounds=rounds, evaluate_fn=evaluate_fn)
     return strategy.metrics
 
 
@@ -81,14 +82,9 @@ def test_if_allowed_the_training_goes_on_without_a_party_and_says_so(network, ki
 
 
 def test_a_party_that_was_given_up_stays_out_after_a_resumption(network):
-    def interrupt(number, arrays):
-        if number == 1:
-            raise Killed
-
-    before(network, envelope.STEP, network.kill)
-    job = network.job.model_copy(update={"continue_without": True})
+    before(network, envelope.START, network.kill)
     with pytest.raises(Killed):
-        strategy_of(job).start(network, num_rounds=2, evaluate_fn=interrupt)
+        train(network, evaluate_fn=lambda number, arrays: kill_server(None), continue_without=True)
     network.start("b")
     assert not train(network)["parties"]["b"]["in_model"]
 
@@ -184,12 +180,13 @@ def test_a_reply_after_the_timeout_still_counts(network):
 
     network.on_request = on_request
     strategy = strategy_of(network.job)
-    strategy.start(network, num_rounds=2, timeout=20)
-    assert strategy.metrics["parties"]["b"]["rounds"] == 2
+    strategy.settings = strategy.settings.simulated(encrypts=False)
+    strategy.start(network, timeout=20)
+    assert strategy.metrics["parties"]["b"]["in_model"]
     steps = {
         m.metadata.message_id for m in network.sent if m.metadata.message_type == envelope.STEP
     }
-    assert len(steps) > 4
+    assert len(steps) > 6
     assert len(steps & set(network._replies)) < 3
 
 
@@ -235,13 +232,13 @@ def test_a_dead_serve_is_noticed_in_minutes_though_its_node_lives(network):
     assert network.now < 240
 
 
-def test_a_serve_that_is_only_slow_is_waited_for_and_asked_once(network, caplog):
+def test_a_serve_that_is_only_slow_is_waited_for_and_asked_once_a_step(network, caplog):
     serving(network, "b", gate := threading.Event())
     network.later(1500, gate.set)
     network.on_request = lambda message: network.later(45, network.answer, message)
     assert train(network, rounds=1, patience=60)["parties"]["b"]["in_model"]
     kinds = [m.metadata.message_type for m in network.sent if network.party_of(m) == "b"]
-    assert (kinds.count(envelope.STEP), kinds.count(envelope.POLL) > 20) == (1, True)
+    assert (kinds.count(envelope.STEP), kinds.count(envelope.POLL) > 20) == (3, True)
     assert "Looking for it again" not in caplog.text
 
 

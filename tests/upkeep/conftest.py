@@ -11,9 +11,7 @@ from tests.upkeep.jobs import KEYS, SETTINGS
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     out = tmp_path_factory.mktemp("upkeep") / "out"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("flwr_vfl.learners.bottom._MIN_LOCAL_STEPS", 3)
-        train(**KEYS, **SETTINGS, out=out)
+    train(**KEYS, **SETTINGS, out=out)
     return out
 
 

@@ -10,7 +10,8 @@ for frame in (KEYS["labels"], *KEYS["parties"].values()):
     frame["id"] = "person-" + frame["id"]
 # In another order than the labels, so that a position is not an id.
 KEYS["parties"]["b"] = KEYS["parties"]["b"][::-1].reset_index(drop=True)
-SETTINGS = {"seed": 0, "rounds": 2, "defense": "none", "model": "churn 2031"}
+# Without levels a score is one person's alone, and can be searched for.
+SETTINGS = {"seed": 0, "party": {"levels": "off"}, "defense": "none", "model": "churn 2031"}
 
 
 def files(folder):
@@ -19,11 +20,11 @@ def files(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
-def train_with(out, after_round_one, parties_at=None):
-    """Train with parties that keep everything on disk, and call a function in the middle."""
+def train_with(out, meddle, parties_at=None):
+    """Train with parties that keep everything on disk, and call a function once they have started."""
     job = make_job(KEYS, out, **SETTINGS)
     grid = grid_of(job.model_copy(update={"out": parties_at or out}), resident=False)
-    return run_job(job, grid, lambda number, _: after_round_one() if number == 1 else None)
+    return run_job(job, grid, lambda number, _: meddle() if number == 0 else None)
 
 
 def interrupted(out, parties_at=None):

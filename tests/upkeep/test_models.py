@@ -8,7 +8,7 @@ import pytest
 from flwr_vfl import predict, train
 from tests.upkeep.jobs import KEYS, SETTINGS, files, interrupted, train_with
 
-EMPTY = {"secret.safetensors", "party.log"}
+EMPTY = {"secret.safetensors", "party.log", "privacy.json"}
 
 
 def test_every_side_lists_the_label_holders_name(cli, out, tmp_path):

@@ -7,6 +7,7 @@ import pytest
 from flwr_vfl import Predictor, VflError
 from flwr_vfl.prediction.endpoint.following import Follower
 from flwr_vfl.prediction.predictor import GridPredictor
+from flwr_vfl.prediction.stand_ins import Verdict
 from flwr_vfl.simulation.job import strategy_of
 from tests.federations import grid_of, make_job
 from tests.upkeep.jobs import KEYS, SETTINGS
@@ -18,7 +19,9 @@ OLD = SETTINGS["model"]
 def grid(out, quick):
     """The parties of `out`, whose stores now hold the model ``new`` too."""
     job = make_job(KEYS, out, **SETTINGS | {"model": "new"})
-    strategy_of(job).start(grid := grid_of(job, resident=False), num_rounds=1)
+    strategy = strategy_of(job)
+    strategy.settings = strategy.settings.simulated(encrypts=False)
+    strategy.start(grid := grid_of(job, resident=False))
     return grid
 
 
@@ -43,7 +46,12 @@ def test_the_promoted_model_is_the_one_in_use_until_it_is_rolled_back_or_deleted
     assert in_use() == OLD
 
 
-def test_a_model_that_a_party_cannot_serve_never_replaces_the_one_in_use(cli, out, grid):
+def test_a_model_that_a_party_cannot_serve_never_replaces_the_one_in_use(
+    cli, out, grid, monkeypatch
+):
+    monkeypatch.setattr(
+        "flwr_vfl.prediction.stand_ins.StandIns.judge", lambda *_: Verdict(True, 1, "")
+    )
     cli(f"models out --promote '{OLD}'")
     follower = Follower(lambda: GridPredictor.load(grid, out / "server", {"deadline": 60}))
     follower.current.prepare()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from flwr_vfl.errors import VflError
 from flwr_vfl.log import logger
+from flwr_vfl.prediction.failures import NeededError
 from flwr_vfl.prediction.predictor import GridPredictor
 from flwr_vfl.store.layout import HolderStore
 from flwr_vfl.store.promotions import file_stamp
@@ -76,10 +77,14 @@ class Follower:
         if (waiting := self._next) is None:
             return
         waiting.asker.probe(only_failed=True)
-        # A party that is only slow to seal its table is waited for, even if it is dispensable.
-        if waiting.asker.unheard() - self.current.asker.failing().keys():
+        # A party that is slow to seal its table, or refuses this model, holds it up even if the
+        # others could stand in. One that fails for the present model too does not.
+        failing = self.current.asker.failing().keys()
+        if waiting.asker.unheard() - failing:
             return
         try:
+            if refusing := {p: c for p, c in waiting.asker.refusing().items() if p not in failing}:
+                raise NeededError(refusing, "Have that corrected, or roll back.")
             waiting.check_ready()
         except VflError as error:
             self._report(f"{waiting.title} cannot be served yet. {error}")
