@@ -73,9 +73,9 @@ class StandIns:
         least = _NEEDED_OF_EACH_CLASS if is_many else needed
         if agreement >= needed and each.min() < least:
             which = "class" if is_many else "target"
-            figures = f"{each.min():.0%} for one {which}, where {least:.0%} is needed"
+            figures = f"{each.min():.1%} for one {which}, where {least:.0%} is needed"
         else:
-            figures = f"{agreement:.0%}, where {needed:.0%} is needed"
+            figures = f"{agreement:.1%}, where {needed:.0%} is needed"
         evidence = f"on {count:,} validation rows their answers' agreement is {figures}"
         return Verdict(agreement >= needed and bool(each.min() >= least), agreement, evidence)
 

@@ -67,14 +67,15 @@ class BaseModel:
         base._check_settings()
         return base
 
-    def fetch(self, grid: Grid, timeout: float) -> dict[str, KeptRows]:
-        """Return what each kept party gives for the labelled rows."""
+    def fetch(self, grid: Grid, timeout: float, totals: Federation) -> dict[str, KeptRows]:
+        """Return what each kept party gives for the labelled rows, and add the cost to `totals`."""
         plan, manifest, sample = self.plan, self.manifest, self._sample()
         self._check_split(*sample)
         logger.info("Keeping as they are: %s", ", ".join(self.kept))
         settings = plan.settings.model_copy(update={"continue_without": False})
         lookups = Lookups(lookup_plan(plan.folder.parents[1], manifest, settings))
-        dispatcher = Dispatcher(Federation(grid, self.kept, settings, timeout), lookups.converse)
+        federation = Federation(grid, self.kept, settings, timeout)
+        dispatcher = Dispatcher(federation, lookups.converse)
         counts, kept = storage.load_json(self.files.metrics, "metrics")["parties"], {}
         for party, answer in dispatcher.ask(dict.fromkeys(self.kept, plan.rows.ids), None):
             if isinstance(answer, PartyError):
@@ -90,6 +91,8 @@ class BaseModel:
                     rows=counts[party]["matched"] + counts[party]["dropped"],
                 ),
             )
+        # A greeting and a lookup.
+        totals.exchanges, totals.bytes = totals.exchanges + 2, totals.bytes + federation.bytes
         if plan.schedule.sends_scores and plan.settings.sums_epsilon is None:
             self._take_out_of_fold(kept, *sample)
         return kept

@@ -63,10 +63,8 @@ class TrainingRun:
             if files.checkpoint.exists():
                 self.state = self._resume(plan)
             else:
-                kept, weights = (
-                    base.fetch(grid, timeout) if base else {},
-                    initial.to_torch_state_dict(),
-                )
+                kept = base.fetch(grid, timeout, self.federation) if base else {}
+                weights = initial.to_torch_state_dict()
                 self.federation.gather()
                 self.state = begin_training(plan, self.federation, weights, kept)
                 if base:
