@@ -18,6 +18,7 @@ from flwr_vfl.learners.bottom import BottomLearner
 from flwr_vfl.protocol.encoding import Encoding
 from flwr_vfl.protocol.messages import Embeddings, Finish, ModelRequest, Start, Step
 from flwr_vfl.protocol.refusals import Refusal, RefusedError
+from flwr_vfl.schedules import SCHEDULES
 from flwr_vfl.store import storage
 from flwr_vfl.store.layout import PartyModelFiles
 from flwr_vfl.store.row_tags import save_tags
@@ -99,6 +100,7 @@ class RequestSequencer:
             raise RefusedError(Refusal.FINISHED)
         if not 0 < request.train_rows <= len(request.handles) - request.validation_rows:
             raise RefusedError(Refusal.MALFORMED, "The request's row counts do not add up.")
+        party.check_for_training(SCHEDULES[request.schedule].sends_scores)
         match, rows, table = self._matcher.rows(request)
         preprocessor = Preprocessor.fit(table, torch.arange(request.train_rows).numpy(), party)
         inputs, ids = torch.from_numpy(preprocessor.transform(table)), table.ids.tolist()
