@@ -21,7 +21,7 @@ def files(folder):
 
 
 def train_with(out, meddle, parties_at=None):
-    """Train with parties that keep everything on disk, and call a function once they have started."""
+    """Train with parties that keep everything on disk, and call a function after ``Start``."""
     job = make_job(KEYS, out, **SETTINGS)
     grid = grid_of(job.model_copy(update={"out": parties_at or out}), resident=False)
     return run_job(job, grid, lambda number, _: meddle() if number == 0 else None)
