@@ -10,7 +10,10 @@ EXPERIMENTS = {
     run.__name__: run for run in (images, tables, three, collusion, skew, backdoors, designs)
 }
 
-options = arguments(__doc__, list(EXPERIMENTS)).parse_args()
+parser = arguments(__doc__, list(EXPERIMENTS))
+parser.add_argument("--schedule", default="one-shot", choices=["one-shot", "epoch"])
+options = parser.parse_args()
+work = options.work if options.schedule == "one-shot" else options.work / options.schedule
 for name in options.only:
     print(f"\n{EXPERIMENTS[name].__doc__}\n")
-    EXPERIMENTS[name](Bench(options.data, options.work, options.seeds))
+    EXPERIMENTS[name](Bench(options.data, work, options.seeds, options.schedule))

@@ -30,17 +30,20 @@ def backdoors(bench: Bench) -> None:
         ]
     )
     for seed in bench.seeds:
-        keys = federation(bench.data, "mnist4") | {"seed": seed}
+        keys = federation(bench.data, "mnist4") | {"seed": seed, "schedule": bench.schedule}
         base, parties = bench.folder("mnist4", "rvfr", seed), keys["parties"]
         own, absent = (sorted(parties)[(seed + shift) % len(parties)] for shift in (0, 1))
         clean = BackdoorTrial(Job.parse(keys | {"out": base}, "the benchmark"), 0).rate(base, {})
         # Under another name, so that it is trained anew and the others are kept.
         parties[attacker := f"armed-{own}"] = parties.pop(own)
         trial = BackdoorTrial(Job.parse(keys | {"out": bench.work}, "the benchmark"), 0)
-        for title, kind in (BACKDOORS | {"reserved level": ReservedLevel}).items():
+        for title, kind in ({"reserved level": ReservedLevel} | BACKDOORS).items():
             # The trigger goes at the image's edge: in its centre, digits are white too.
             attack = kind(known=(), mirrored=own.endswith("w"))
-            armed = keys | {"parties": trial.armed({attacker: attack}), "base": str(base)}
+            armed = keys | {
+                "parties": trial.armed({attacker: attack}),
+                "base": bench.base("mnist4", seed),
+            }
             for defense in ("none", "rvfr"):
                 out = bench.work / f"mnist4-{kind.__name__}-{defense}-{seed}"
                 metrics = trained(out, armed, defense=defense)

@@ -44,16 +44,22 @@ class Target:
 
 @dataclass
 class Bench:
-    """Where the data and the models lie."""
+    """Where the data and the models lie, and the schedule that trains them."""
 
     data: Path
     work: Path
     seeds: list[int]
+    schedule: str = "one-shot"
 
     def folder(self, name: str, variant: str, seed: int, **settings: Any) -> Path:
         """Return the folder of a model, trained if need be. `variant` is a defence or a label."""
         out = self.work / f"{name}-{variant}-{seed}"
-        trained(out, federation(self.data, name), seed=seed, **settings or {"defense": variant})
+        trained(
+            out,
+            federation(self.data, name) | {"schedule": self.schedule},
+            seed=seed,
+            **settings or {"defense": variant},
+        )
         return out
 
     def target(self, name: str, variant: str, seed: int, **settings: Any) -> Target:
@@ -62,17 +68,18 @@ class Bench:
         model = ServerModel.load(own)
         return Target(model, Embedded.load_sample(own, model.tensors["baseline"].device))
 
+    def base(self, name: str, seed: int) -> str | None:
+        """Return the default model, if another training can keep its parties under any defence."""
+        return str(self.folder(name, "rvfr", seed)) if self.schedule == "one-shot" else None
+
     def keeping(self, name: str, variant: str, seed: int, **settings: Any) -> Target:
-        """Return a model that keeps those of the default model's parties that it still has."""
-        return self.target(
-            name, variant, seed, base=str(self.folder(name, "rvfr", seed)), **settings
-        )
+        """Return a model that keeps those of the `base`'s parties that it still has."""
+        return self.target(name, variant, seed, base=self.base(name, seed), **settings)
 
     def undefended(self, name: str, seed: int) -> Target:
-        """Return a plain head on the default model's sample of embeddings.
-
-        No party's training depends on the defence, so the parties need not train again.
-        """
+        """Return a model without a defence: with a `base`, a plain head on its stored sample."""
+        if not self.base(name, seed):
+            return self.target(name, "none", seed)
         defended = self.target(name, "rvfr", seed)
         return Target(refitted(defended.model, defended.data, "none"), defended.data)
 

@@ -1,4 +1,4 @@
-"""Other purifiers on the same real embeddings of mnist4, from the epoch schedule."""
+"""Other purifiers on the same quarantined embeddings of mnist4, and how long each takes."""
 
 import time
 
@@ -25,7 +25,7 @@ _FITTED_ROWS, _ROWS, _ADAPTIVE_ROWS = 10_000, 1000, 200
 
 def designs(bench: Bench) -> None:
     """Attack each design as the first party, with the first seed."""
-    trained = bench.target("mnist4", "epoch", bench.seeds[0], schedule="epoch")
+    trained = bench.target("mnist4", "rvfr", bench.seeds[0])
     liar, split = trained.parties[0], trained.data.split
     data = trained.data[(split != TRAIN) | (torch.arange(len(split)) < _FITTED_ROWS)]
     print_row(["purifier", "clean", *ATTACKS, "microseconds a row"])
