@@ -1,6 +1,7 @@
 """Send SIGKILL to each kind of process during a training, and compare the predictions.
 
-Every training starts from copies of the same secrets. It exits with 1 if any predictions differ.
+Every training starts from copies of the same secrets, and draws the same noise. It exits with 1 if
+any predictions differ.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from flwr_vfl.protocol.envelope import STEP
 from flwr_vfl.simulation.digits import digits_job
 from simulations.deployment.cluster import LINK, Cluster
 from simulations.deployment.descendants import server_app_pid
-from simulations.deployment.launching import deployed, renew_stores, run_or_exit
+from simulations.deployment.launching import deployed, renew_stores, repeat_noise, run_or_exit
 from simulations.federations import print_row
 
 _VICTIM = "one"
@@ -108,6 +109,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         job = _job(Path(folder))
         with deployed(job, _PARTIES) as cluster:
+            repeat_noise(job)
             run_or_exit(cluster)
             undisturbed = _predictions(cluster)
             print_row(["killed", "went on", "same predictions"])

@@ -15,6 +15,12 @@ from flwr_vfl.store import storage
 from flwr_vfl.store.layout import SideStore
 from simulations.deployment.cluster import Cluster, free_address
 
+_SEEDED_NOISE = """
+from flwr_vfl.schedules.plan import ScheduleSettings
+
+ScheduleSettings.is_simulated = True
+"""
+
 
 @contextmanager
 def deployed(job: Job, served: Container[str] = ()) -> Iterator[Cluster]:
@@ -47,6 +53,12 @@ def renew_stores(job: Job) -> None:
         assert secret is not None
         shutil.rmtree(job.out / side / "store", ignore_errors=True)
         storage.keep_secret(SideStore(job.out / side / "store").secret, secret)
+
+
+def repeat_noise(job: Job) -> None:
+    """Have every training draw the noise that a simulation would, which no real one may do."""
+    with (job.out / "app" / "server_app.py").open("a") as file:
+        file.write(_SEEDED_NOISE)
 
 
 def run_or_exit(cluster: Cluster, **config: str) -> str:

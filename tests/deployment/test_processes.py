@@ -19,7 +19,7 @@ from flwr_vfl.deployment.scaffold import write_deployment
 from flwr_vfl.settings import read_toml
 from flwr_vfl.store import storage
 from simulations.deployment.cluster import Cluster, free_address, free_port
-from simulations.deployment.launching import renew_stores
+from simulations.deployment.launching import renew_stores, repeat_noise
 from simulations.deployment.traffic import start_endpoint
 from tests.deployment.small_install import only_requirements
 from tests.federations import make_job, tables, write
@@ -64,6 +64,7 @@ def cluster(job):
     """
     write_deployment(job, free_address())
     renew_stores(job)
+    repeat_noise(job)
     trees = party_requirements(flwr_vfl.Party(data="b.csv", learner="trees"))
     (job.out / "parties" / "b" / "requirements.txt").write_text(trees)
     with (job.out / "app" / "client_app.py").open("a") as file:
