@@ -122,7 +122,7 @@ def test_a_scorecard_trains_and_explains_live(cluster, job):
     # The stock party has answered a lookup above, and takes many seconds for each message.
     file = cluster.holder / "label-holder.toml"
     before = file.read_text()
-    edit(file, parties=["b", "c"], scorecard=True, max_influence=3.0)
+    edit(file, parties=["b", "c"], scorecard=True, max_influence=3.0, gradient_epsilon="off")
     edit(job.out / "parties/b/party.toml", learner="trees", levels=8, reason_codes={"x0": "R1"})
     status, output = cluster.run(model="card")
     assert status == 0, output
