@@ -12,7 +12,7 @@ import pandas as pd
 from flwr.app import Context
 from PIL import Image, ImageDraw
 
-from flwr_vfl import Job, Party, simulated_party_app, simulated_server_app
+from flwr_vfl import Job, simulated_party_app, simulated_server_app
 from flwr_vfl.attacks import SignFlip
 
 MACHINES = 1200
@@ -51,9 +51,9 @@ def job(context: Context, nodes: int) -> Job:
     if not (folder / "labels.csv").exists():
         write_data(folder)
     parties = {
-        "desk": Party(data=folder / "desk.csv"),
-        "camera": Party(data=folder / "camera", hooks=[SignFlip()]),
-        "sensor": Party(data=folder / "sensor.csv", time="at", until=UNTIL),
+        "desk": folder / "desk.csv",
+        "camera": {"data": folder / "camera", "hooks": [SignFlip()]},
+        "sensor": {"data": folder / "sensor.csv", "time": "at", "until": UNTIL},
     }
     labels = folder / "labels.csv"
     return Job.from_context(context, nodes, labels=labels, target="fault", parties=parties)

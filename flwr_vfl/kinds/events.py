@@ -69,8 +69,7 @@ class Events:
         # Not every n-th, which could fall in step with a log of equally many events for each id.
         chosen = np.sort(np.random.default_rng(0).choice(total, min(most, total), replace=False))
         owners = np.searchsorted(ends, chosen, side="right")
-        places: Rows = self.stops[owners] - (ends[owners] - chosen)
-        return self.order[places]
+        return self.order.take((self.stops[owners] - ends[owners] + chosen).astype(np.intp))
 
 
 def read_log(sheet: Sheet, options: ReadOptions) -> Table:

@@ -33,7 +33,7 @@ def accuracy(scored):
 
 def test_a_log_predicts_from_its_own_cut_off_with_reasons_and_sealed_rows(tmp_path):
     shop = Party(data=purchases(), time="when", until=UNTIL, reason_codes={"amount": "Spending"})
-    metrics = train(**LABELS, parties={"shop": shop}, out=tmp_path, schedule="one-shot")
+    metrics = train(**LABELS, parties={"shop": shop}, out=tmp_path)
     assert metrics["test"]["auc"] > 0.95
     first = predict(tmp_path, {"shop": shop}, explain=True)
     assert first["reasons"].str.contains("Spending").mean() > 0.4
