@@ -36,7 +36,9 @@ def bottom(shape: Sequence[int], width: int) -> nn.Module:
 
 def job(context: Context, nodes: int) -> Job:
     """Return the run config's job, or else the embedded digits, with this bottom at each party."""
-    return Job.from_context(context, nodes, party={"bottom": bottom, "optimizer": "invariant-adam"})
+    party = {"bottom": bottom, "optimizer": "invariant-adam"}
+    # The rotation protects real embeddings, which only split learning sends.
+    return Job.from_context(context, nodes, schedule="epoch", party=party)
 
 
 server = simulated_server_app(job)
