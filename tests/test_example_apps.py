@@ -53,11 +53,11 @@ def test_an_app_imports_only_public_names(folder):
 def test_the_composed_stages_give_the_default_model(digits, tmp_path, monkeypatch, quick):
     run(APPS[0], tmp_path / "composed", monkeypatch)
     train(**digits, out=tmp_path / "default", rounds=2, seed=0)
-    composed, default = (
-        predict(tmp_path / name, digits["parties"], certify=True)
-        for name in ("composed", "default")
-    )
-    assert composed.equals(default)
+    for keys in ({}, {"certify": True, "rows": digits["labels"][["id"]][:30]}):
+        composed, default = (
+            predict(tmp_path / name, digits["parties"], **keys) for name in ("composed", "default")
+        )
+        assert composed.equals(default)
 
 
 def test_the_own_defence_keeps_the_rules_and_names_a_crude_liar(monkeypatch):
