@@ -1,7 +1,10 @@
 """What each side can learn of the other with no setting given."""
 
 import sys
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from flwr_vfl.audit.privacy.cases import Case, job_case
 from flwr_vfl.audit.privacy.examination import KNOWN_ROWS
@@ -13,6 +16,8 @@ from simulations.federations import federation, trained
 from simulations.privacy.bench import Bench, Figures, print_table
 
 DATA_SETS = ("credit", "bank")
+# The attacks on rows use fewer than this.
+_SAMPLE_ROWS = 3000
 
 
 def labels(bench: Bench) -> None:
@@ -40,7 +45,10 @@ def rows(bench: Bench) -> None:
 
     def measure(name: str, seed: int) -> Figures:
         figures = {}
-        for subject in _case(bench, name).subjects:
+        for whole in _case(bench, name).subjects:
+            # Each seed has other known rows and victims.
+            drawn = np.sort(np.random.default_rng(seed).permutation(len(whole))[:_SAMPLE_ROWS])
+            subject = replace(whole, table=whole.table.take(drawn), classes=whole.classes[drawn])
             for attack, run in code_attacks(subject, KNOWN_ROWS, bench.device, seed).items():
                 leak = run()
                 figures[f"{subject.name}: {attack}"] = leak.identified

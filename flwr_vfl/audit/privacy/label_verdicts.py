@@ -22,7 +22,7 @@ def sums_verdict(findings: Figures) -> Verdict:
     level: Level = "good" if gain <= _LITTLE else "caution" if gain <= _MUCH else "bad"
     party, amount = (
         now["parties"][name],
-        {"good": "little", "caution": "some", "bad": "much"}[level],
+        {"good": "little", "caution": "something", "bad": "much"}[level],
     )
     text = (
         f"At gradient_epsilon = {now['epsilon']:g}, a party that follows the protocol learns "

@@ -69,7 +69,8 @@ def _gain(leak: Figures, party: Figures) -> tuple[float, str]:
         # Any useful score follows some column closely, which is a part of the data and not much.
         gain, words = max(columns)
         gain = min(gain, max(_SOME, fmean(gain for gain, _ in columns)))
-        return max(gain, gains[0][0]), f"{gains[0][1]} and {words}"
+        mean = f"against {fmean(leak['columns'].values()):.0%} of the average column"
+        return max(gain, gains[0][0]), f"{gains[0][1]} and {words}, {mean}"
     return max(gains + columns, key=lambda gain: gain[0])
 
 
