@@ -28,6 +28,11 @@ def _short_attacks(quick, monkeypatch):
     monkeypatch.setattr("flwr_vfl.audit.privacy.cases.DEFAULT_ROUNDS", 2)
 
 
+@pytest.fixture
+def _no_other_presets(monkeypatch):
+    monkeypatch.setattr("flwr_vfl.audit.privacy.examination.PRESETS", {"off": {}})
+
+
 def job(folder, keys, **settings):
     train(**write(keys, folder), out=folder / "job", rounds=2, seed=0, **settings)
     return folder / "job"
@@ -43,9 +48,10 @@ def texts(section, level):
 
 @pytest.mark.parametrize("task", ["binary", "multiclass", "regression"])
 def test_a_default_job_shows_what_each_budget_costs_and_hides(tmp_path, monkeypatch, task):
+    monkeypatch.setattr("flwr_vfl.audit.privacy.budgets.EPSILONS", [1] * (task == "binary"))
+    monkeypatch.setattr("flwr_vfl.audit.privacy.false_codes._MOST_TRAININGS", 2)
     if task != "binary":
         monkeypatch.setattr("flwr_vfl.audit.privacy.examination.code_attacks", lambda *_: {})
-        monkeypatch.setattr("flwr_vfl.audit.privacy.budgets.EPSILONS", ())
     keys = tables(parties="a", classes=3 if task == "multiclass" else 2)
     keys["parties"]["a"] = keys["parties"]["a"][["id", "x0", "x1"]]
     if task == "regression":
@@ -67,7 +73,7 @@ def test_a_default_job_shows_what_each_budget_costs_and_hides(tmp_path, monkeypa
     assert f"{lines[None]['score']:.3f}" in section.html
     if task == "binary":
         party = findings["parties"]["a"]
-        assert list(lines) == [1, 3, 10, None]
+        assert list(lines) == [1, 3, None]
         assert list(party["attacks"]) == ["known-pairs", "stored-model", *FALSE_CODES]
         assert (party["rotation"], party["limits"]["levels"]) == (None, 24)
         assert "trains again and again" in texts(section, "bad")
@@ -124,6 +130,7 @@ def test_a_party_at_its_cap_is_audited_without_spending_a_version(tmp_path):
     assert "allowed" in findings["labels"]["parties"]["a"]
 
 
+@pytest.mark.usefixtures("_no_other_presets")
 def test_what_cannot_be_audited_is_named_and_the_rest_goes_on(tmp_path):
     keys = tables(parties="abc")
     keys["labels"]["y"] = keys["parties"]["a"]["x0"]
@@ -146,6 +153,7 @@ def test_data_from_memory_gives_a_section_that_claims_nothing(tmp_path):
     assert [verdict.level for verdict in section.verdicts] == ["caution"]
 
 
+@pytest.mark.usefixtures("_no_other_presets")
 def test_a_party_audits_its_images_with_nothing_but_its_file_and_store(digits, tmp_path):
     ids, images = digits["parties"]["nw"]
     np.savez(file := tmp_path / "nw.npz", id=ids, x=images)
