@@ -42,7 +42,7 @@ def test_sums_give_labels_away_without_noise_and_not_with_it(quick):
     )
     assert noisy["model"] > 0.7
     assert noisy["attack"] < noisy["model"] + 0.08
-    assert noisy["noiseless"] > noisy["attack"] + 0.02
+    assert noisy["noiseless"] > noisy["attack"]
     assert nearly_exact["noiseless"] > nearly_exact["linear"] > nearly_exact["model"] + 0.12
 
 

@@ -77,7 +77,7 @@ def test_a_default_job_shows_what_each_budget_costs_and_hides(tmp_path, monkeypa
         assert list(party["attacks"]) == ["known-pairs", "stored-model", *FALSE_CODES]
         assert (party["rotation"], party["limits"]["levels"]) == (None, 24)
         assert "trains again and again" in texts(section, "bad")
-        assert "false gradients" not in texts(section, "bad")
+        assert party["attacks"]["false-gradient"]["identified"] <= 0.24
 
 
 @pytest.mark.parametrize("levels", [None, 8])
