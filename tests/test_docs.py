@@ -2,8 +2,8 @@
 
 A page's Python blocks run in order, as one script in an empty folder. A block that needs more than
 that, or takes long, has ``<!-- not run -->`` on the line above it, and only has to compile. One
-marked ``<!-- needs MODULE -->`` runs where that module is installed. A function named ``test_...``
-that a page defines is called. The tutorial has a test of its own.
+marked ``<!-- needs MODULE -->`` runs where that module is installed. The tutorial has a test
+of its own.
 """
 
 import importlib.util
@@ -25,7 +25,7 @@ from tests.federations import tables, write
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-API = ROOT / "docs/python-api.md"
+API, TUTORIAL = ROOT / "docs/python-api.md", ROOT / "docs/tutorial.md"
 SETTINGS = (ROOT / "docs/settings.md").read_text(encoding="utf-8")
 
 
@@ -41,7 +41,7 @@ def snippets(page, language):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if any(snippets(page, "python")) and page.name != "tutorial.md"],
+    [page for page in PAGES if any(snippets(page, "python")) and page != TUTORIAL],
     ids=lambda page: page.name,
 )
 def test_the_python_snippets_run(page, tmp_path, monkeypatch, quick):
@@ -51,8 +51,6 @@ def test_the_python_snippets_run(page, tmp_path, monkeypatch, quick):
         code = compile(source, page, "exec")
         if runs:
             exec(code, names)
-    for name in [name for name in names if name.startswith("test_")]:
-        names[name]()
 
 
 @pytest.mark.slow
@@ -72,10 +70,9 @@ def test_the_manuals_flower_apps_train_together(tmp_path, monkeypatch, quick):
         config = {"vfl-party": str(files[node.node_config["partition-id"]])}
         return names["client"](message, Context(0, node.node_id, config, node.state, {}))
 
-    for app, store in (("server", "server-store"), ("wrapped", "other-store")):
-        names[app](LocalGrid(client, len(files)), Context(0, 0, {}, RecordDict(), {}))
-        metrics = storage.load_json(tmp_path / store / "models/default/metrics.json", "metrics")
-        assert metrics["test"]["auc"] > 0.9
+    names["server"](LocalGrid(client, len(files)), Context(0, 0, {}, RecordDict(), {}))
+    metrics = storage.load_json(tmp_path / "server-store/models/default/metrics.json", "metrics")
+    assert metrics["test"]["auc"] > 0.9
     assert len((tmp_path / "scored.csv").read_text().splitlines()) == 301
 
 
@@ -98,7 +95,7 @@ def test_every_link_leads_somewhere(page):
 
 @pytest.mark.parametrize(("text", "lines"), [("(Hook):", 40), ("def test_", 15)])
 def test_the_manuals_own_defence_and_its_test_stay_short(text, lines):
-    (source,) = (source for source, _ in snippets(API, "python") if text in source)
+    (source,) = (source for source, _ in snippets(TUTORIAL, "python") if text in source)
     assert len(source.strip().splitlines()) < lines
 
 
