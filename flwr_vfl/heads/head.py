@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,8 @@ _STEPS_BETWEEN_CHECKS, _EARLY_STEPS = 25, 10
 _MAX_STEPS_BETWEEN_CHECKS, _SCORE_STEPS = 150, 4
 # In standard deviations of the target.
 _FAR_TAIL = 4
+# Of an equal share of the rows.
+_RARE, _MOST_EMPHASIS = 0.25, 30
 
 
 class Head(nn.Module):
@@ -118,6 +121,8 @@ def fit_head(
     # A regression's tail, or a rare class, is a few rows, which take many passes to fit.
     steps = _STEPS_BETWEEN_CHECKS * {"multiclass": 1, "binary": 2, "regression": 4}[task.kind]
     steps = max(steps, _SCORE_STEPS * _STEPS_BETWEEN_CHECKS) if task.from_scores else steps
+    if task.kind == "multiclass" and (emphasis := _emphasis(task, train)):
+        task, steps = replace(task, emphasis=emphasis), 2 * steps
     tail = _beyond(validation, train) if task.is_regression else None
     with seeded(draw_seed(generator), features.device):
         for check in range(checks):
@@ -137,6 +142,15 @@ def fit_head(
     if best_state is not None:
         head.load_state_dict(best_state)
     head.eval()
+
+
+def _emphasis(task: Task, train: Examples) -> tuple[float, ...]:
+    """Return how many times to count each class so that none is rare, or nothing if none is.
+
+    Otherwise the common classes are fitted, and stop the fit, long before a rare one is.
+    """
+    factors = _RARE / (task.outputs * task.baseline(train.targets, train.weights).exp())
+    return tuple(factors.clamp(1, _MOST_EMPHASIS).tolist()) if factors.max() > 1 else ()
 
 
 def _beyond(validation: Examples, train: Examples) -> Examples:

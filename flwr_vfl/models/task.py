@@ -115,12 +115,15 @@ class Task:
     Targets are class numbers ``[rows]``, with 1 the positive class of a binary task, or
     standardised values ``[rows, outputs]``. Sample weights are ``[rows]``, or None for equal ones.
     Only a head that is being fitted has scores on the scale of a `link`. A model's have passed it.
+    Such a head may also put `emphasis` on classes: each one's rows count that many times, and its
+    logit is raised to match, so that the best scores stay the true logits.
     """
 
     kind: Literal["binary", "multiclass", "regression"]
     outputs: int
     threshold: float = 0.5
     link: Link = Link()
+    emphasis: tuple[float, ...] = ()
     # Whether the blocks are the parties' own scores. They are few, and all of them informative.
     from_scores: bool = field(default=False, compare=False)
 
@@ -138,7 +141,9 @@ class Task:
         if self.is_regression:
             losses = self.link.losses(scores, targets)
         else:
-            losses = nn.functional.cross_entropy(scores, targets, reduction="none")
+            emphasis = scores.new_tensor(self.emphasis) if self.emphasis else None
+            scores = scores if emphasis is None else scores + emphasis.log()
+            losses = nn.functional.cross_entropy(scores, targets, emphasis, reduction="none")
         return losses if weights is None else losses * weights
 
     def risk(self, scores: Tensor, targets: Tensor, weights: Tensor | None = None) -> float:
@@ -149,6 +154,10 @@ class Task:
         """
         if self.kind != "multiclass":
             return float(weighted_mean(self.losses(scores, targets), weights))
+        if self.emphasis:
+            emphasis = scores.new_tensor(self.emphasis)
+            scores = scores + emphasis.log()
+            weights = emphasis[targets] * (1 if weights is None else weights)
         truth = nn.functional.one_hot(targets, self.outputs)
         return float(weighted_mean((scores.softmax(1) - truth).square().sum(1), weights))
 
