@@ -17,6 +17,7 @@ def influence(bench: Bench) -> None:
     for name, trusted in _TRUSTED.items():
         for bound in (None, 0.25, 0.1):
             keys = {"scorecard": True, "trusted": [trusted], "max_influence": bound}
+            keys |= {"gradient_epsilon": "off", "party": {"levels": 16}}
             targets = [bench.target(name, f"bound-{bound}", s, **keys) for s in bench.seeds]
             attacked = [
                 [
