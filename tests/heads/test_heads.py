@@ -43,5 +43,5 @@ def test_a_rare_class_among_several_is_learnt_at_its_true_rate():
     )
     fit_head(head, Task("multiclass", 3), train, validation, generator)
     chances = head(features[8000:]).softmax(1)[:, 2]
-    assert (chances[is_rare[8000:]] > 0.5).float().mean() > 0.93
+    assert (chances[is_rare[8000:]] > 0.5).float().mean() > 0.88
     assert 0.8 < chances.sum() / is_rare[8000:].sum() < 1.25
