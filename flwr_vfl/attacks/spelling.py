@@ -41,7 +41,7 @@ class Spell(Hook):
 
     def code(self, rows: Tensor) -> Tensor:
         """Return the scores ``[rows, components]`` that `rows` are meant to get, about ±½."""
-        return (self._ranks(rows) - self._centre) @ self._axes
+        return torch.matmul(self._ranks(rows) - self._centre, self._axes)
 
     def on_gradients(self, gradients: Blocks, context: HookContext) -> Blocks:
         """Return the gradient that leads to the code, in place of the party's own."""

@@ -26,7 +26,7 @@ def labels(bench: Bench) -> None:
     def measure(name: str, seed: int) -> Figures:
         case, defaults = _case(bench, name), StrategySettings(target="y")
         keys = case.keys | defaults.model_dump(include={"validation_share", "test_share"})
-        copy, figures = replay(case.subjects, keys | {"seed": seed}), {}
+        copy, figures = replay(case.subjects, keys | {"seed": seed}), Figures()
         for party, capture in copy.captures.items():
             found = read_sums(capture, noiseless=True)
             found["gain"] = found["attack"] - found["model"]
@@ -44,7 +44,7 @@ def rows(bench: Bench) -> None:
     """Print the share of rows scored after training that each way of cheating identifies."""
 
     def measure(name: str, seed: int) -> Figures:
-        figures = {}
+        figures = Figures()
         for whole in _case(bench, name).subjects:
             # Each seed has other known rows and victims.
             drawn = np.sort(np.random.default_rng(seed).permutation(len(whole))[:_SAMPLE_ROWS])

@@ -64,8 +64,9 @@ def job_case(folder: Path, device: DeviceName, *, most_rows: int | None = None) 
 
     By default it has as many rows as a privacy audit of its schedule and task takes.
     """
-    # Where an older format lacks a key, it behaved as these values do.
-    job = {"gradient_epsilon": "off"} | storage.load_json(JobFolder(folder).job, "job")
+    job = storage.load_json(JobFolder(folder).job, "job")
+    # Older formats sent the gradient in the clear, and had no levels unless they say so.
+    job.setdefault("gradient_epsilon", "off")
     given = {key: value for key, value in job.items() if key in StrategySettings.model_fields}
     settings = StrategySettings.parse(given, str(JobFolder(folder).job))
     try:
