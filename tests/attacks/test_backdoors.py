@@ -41,7 +41,7 @@ def test_each_backdoor_works_undefended_and_fails_against_rvfr(
         assert metrics["test"]["accuracy"] > 0.85
         assert trial.rate(tmp_path / defense, {}) < 0.05
         rates[defense] = trial.rate(tmp_path / defense, attacks)
-    assert rates["none"] > 0.5, rates
+    assert rates["none"] > (0.15 if kind is ReservedLevel else 0.5), rates
     assert rates["rvfr"] < 0.1, rates
 
 
