@@ -120,7 +120,11 @@ class CrossFitted(Learner):
         self._fit(Problem(rows, targets.numpy(), offset.numpy(), weights.numpy(), loss, seed))
 
     def imitate(
-        self, teacher: "KernelModel", inputs: Tensor, loss: Loss, hooks: Callable[[Tensor], Tensor]
+        self,
+        teacher: "KernelModel",
+        inputs: Tensor,
+        loss: Loss,
+        hooks: Callable[[Tensor], Tensor] | None,
     ) -> None:
         """Fit one estimator to the targets that `teacher` has estimated from noisy sums.
 
@@ -128,23 +132,26 @@ class CrossFitted(Learner):
         ``base - targets``. A row of uncertain class comes once for each of its likeliest classes,
         weighted by their probabilities, so that an estimator sees only ordinary labels.
         """
-        targets, base = teacher.estimate(inputs.cpu().numpy(), loss)
-        gradient = torch.from_numpy(base - targets).to(inputs)
-        changed, estimator = hooks(gradient.clone()), self.module.build()
-        rows = inputs.cpu().numpy()  # A hook may have changed them in place.
-        if type(estimator) is type(teacher) and torch.equal(changed, gradient):
+        estimator, base = self.module.build(), teacher.estimate(inputs[:1].cpu().numpy(), loss)[1]
+        is_teacher = type(estimator) is type(teacher)
+        if hooks or not is_teacher:
+            gradient = torch.from_numpy(base - teacher.estimate(inputs.cpu().numpy(), loss)[0])
+            changed = hooks(gradient.to(inputs, copy=True)) if hooks else gradient
+            is_teacher &= torch.equal(changed, gradient.to(changed))
+        if is_teacher:
             estimator = teacher
         else:
+            rows = inputs.cpu().numpy()  # A hook may have changed them in place.
             order = torch.randperm(len(rows), generator=derive_generator(self._key, "folds"))
-            order, targets = order[:_MOST_FITTED].numpy(), base - changed.double().cpu().numpy()
-            seed, count = derive_seed(self._key, "estimator") % 2**31, math.ceil(len(order) / 10)
+            chosen, targets = order[:_MOST_FITTED].numpy(), base - changed.double().cpu().numpy()
+            seed, count = derive_seed(self._key, "estimator") % 2**31, math.ceil(len(chosen) / 10)
             fitted, held_out = (
                 _with_labels(rows[part], targets[part], base, loss, seed)
-                for part in (order[min(count, len(order) - 1) :], order[:count])
+                for part in (chosen[min(count, len(chosen) - 1) :], chosen[:count])
             )
             estimator.fit(fitted, held_out)
         offset = torch.from_numpy(_offset(base, loss))
-        state = {"folds": torch.zeros(len(rows), dtype=torch.uint8), "offset": offset}
+        state = {"folds": torch.zeros(len(inputs), dtype=torch.uint8), "offset": offset}
         self.module.load_state_dict(state | storage.nest("0", estimator.state_dict()))
 
     def key_for(self, *purpose: str | int) -> bytes:

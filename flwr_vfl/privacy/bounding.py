@@ -19,6 +19,7 @@ _SAFE_DEVIATIONS = 3.5
 _QUANTILE_SHARES, _WEIGHT_SHARE = (0.04, 0.6), 0.04
 # A tail's part of the range grows to this as the gaps between quantiles widen towards it.
 _HEAVY_TAIL_ROOM, _HEAVY_TAIL_GROWTH = 0.32, (1.6, 2.6)
+_PLACES = (0, 0.18, 0.5, 0.82, 1)
 _OCTAVES, _HEAVY_DEVIATIONS, _HEAVY_SHARE = 64, 4.5, 0.05
 
 
@@ -64,7 +65,8 @@ def _as_floats(numbers: NDArray[np.int64]) -> Floats:
 
 def _squash(values: Floats, knots: Floats, least_room: float) -> Floats:
     # Many equal values, such as claims of zero, are one knot.
-    places = np.linspace(0, 1, len(knots))
+    # The knots near the median lie further apart, since most rows are there.
+    places = np.array(_PLACES if len(knots) == len(_PLACES) else (0.0, 1.0))
     knots, tied = np.unique(knots, return_inverse=True)
     places = np.r_[0, (np.bincount(tied, places) / np.bincount(tied))[1:]]
     gaps = np.diff(knots) if len(knots) > 1 else np.maximum(np.abs(knots) * 1e-6, 1e-30)

@@ -10,7 +10,7 @@ A gradient in the clear, as the label holder's own features always get, needs on
 """
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import torch
@@ -220,7 +220,8 @@ class OneShotSchedule(PartySchedule[OneShotStep]):
         context = model.prepare("train", *self.rows.part("train"))
         if request.gradient is None:
             teacher = self._sums(request, context.inputs).finish()
-            learner.imitate(teacher, context.inputs, loss, lambda g: model.receive(g, context))
+            hooks = partial(model.receive, context=context) if model.hooks else None
+            learner.imitate(teacher, context.inputs, loss, hooks)
             return
         gradient = self._checked(request.gradient, self.rows.train_rows)
         weights = request.sample_weights

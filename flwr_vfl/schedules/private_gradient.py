@@ -15,7 +15,7 @@ from flwr_vfl.protocol.sums import GRADIENT_STEPS, UNIT, SumsShape
 from flwr_vfl.schedules.plan import TeamPlan
 
 SETS = 2
-_BASE_SHARE, _FIRST_SET_SHARE = 0.02, 0.3
+_BASE_SHARE, _FIRST_SET_SHARE = 0.02, 0.2
 
 
 class PrivateGradient:

@@ -19,6 +19,8 @@ from flwr_vfl.store.storage import nest, unnest
 # Up to this many classes each get a logistic model, which serves a rare one better. More share one.
 _FEW_CLASSES = 4
 _PREDICTED_ROWS = 8192
+# The time of a set grows with its rows times its features.
+_MOST_CELLS = 192 * 196_608
 _SMALLEST_SHARE = 1e-6
 # With known labels, the sums are planned as if they had this little noise.
 _CLEAR_DEVIATION, _CLEAR_FEATURES = 0.05, 1024
@@ -62,7 +64,7 @@ class SumsFit:
         posterior = posteriors[int(self.base.argmin()) if len(posteriors) > 1 else 0]
         if number:
             posterior.observe(self._measurements(posteriors.index(posterior), len(posteriors)))
-        directions, gains = posterior.plan(deviation, most)
+        directions, gains = posterior.plan(deviation, min(most, _MOST_CELLS // len(self.inputs)))
         if self.weights is not None:
             gains = gains * self.weights
         self.state |= nest("basis", self._basis.state)
