@@ -23,9 +23,12 @@ BLOCK = r"^(?:`([\w./]+)`:\n\n|(<!-- not run -->\n))?```\w+\n(.*?)^```"
 def run(command, monkeypatch):
     """Run a shell command, and keep the folder and the variables that it leaves."""
     program, *arguments = shlex.split(command)
-    # These two run in this process, which saves importing torch for each.
+    # These three run in this process, which saves importing torch for each.
     if program == "python":
         runpy.run_path(*arguments, run_name="__main__")
+    elif program == "pytest":
+        monkeypatch.setattr(sys, "path", [*sys.path])
+        assert pytest.main(arguments) == 0
     elif program == "flwr-vfl":
         with pytest.raises(SystemExit, match=r"^0$"):
             main(arguments)
