@@ -24,7 +24,7 @@ _SHARE = 0.3
 
 def full_overlap(keys: dict[str, Any], out: Path, seeds: list[int]) -> None:
     """Print one federation's scores and their mean, its most exchanges and its mean CPU time."""
-    runs = [trained(out / str(seed), keys, seed=seed) for seed in seeds]
+    runs = [trained(out.with_name(f"{out.name}-{seed}"), keys, seed=seed) for seed in seeds]
     metric = HEADLINES[runs[0]["task"]]
     scores = [run["test"][metric] for run in runs]
     is_table = out.name.partition("-")[0] in _TABLES
@@ -103,7 +103,11 @@ def main() -> None:
         if options.encrypted:
             encrypted(keys, name, options.seeds[0])
         else:
-            out = options.work / f"{name}-{options.schedule}-{options.sample or 'all'}"
+            # Other benchmarks find the default's models under this name.
+            variant = "rvfr" if options.schedule == "one-shot" else options.schedule
+            out = options.work / "-".join(
+                str(part) for part in (name, options.sample, variant) if part
+            )
             full_overlap(keys, out, options.seeds)
     return None
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import mean
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from flwr_vfl.data.labels.splitting import TEST
 from flwr_vfl.simulation.job import rows_of
 from simulations.federations import arguments, federation, print_row, trained
 
-_CUTS = ("credit", "bank", "housing", "credit-4000", "bank-4000", "housing-4000", "credit-own")
+_TABLES = ("credit", "bank", "housing")
 _DEFENSES = ("none", "rvfr")
 
 
@@ -36,21 +35,14 @@ class Run:
         return frame.assign(score=score, truth=self.truth.to_numpy())
 
 
-def prepare(data: Path, work: Path, cut: str, seed: int) -> Run:
-    """Train both models. A sample's labels are drawn anew for each seed."""
-    name, _, variant = cut.partition("-")
+def prepare(data: Path, work: Path, name: str, seed: int) -> Run:
+    """Train both models."""
     keys = federation(data, name)
-    labels = _read(keys["labels"])
-    if variant == "own":
-        labels = labels.merge(_read(keys["parties"]["profile"]))
-        keys["parties"] = {"bureau": keys["parties"]["bureau"]}
-    elif variant:
-        labels = labels.sample(int(variant), random_state=seed)
-    keys |= {"labels": labels} if variant else {}
-    folders = {defense: work / f"{cut}-{defense}-{seed}" for defense in _DEFENSES}
+    labels = pd.read_csv(keys["labels"], dtype={"id": str})
+    folders = {defense: work / f"{name}-{defense}-{seed}" for defense in _DEFENSES}
     for defense, folder in folders.items():
         trained(folder, keys, defense=defense, seed=seed)
-    rows = rows_of(Job.parse(keys | {"out": work, "seed": seed}, cut))
+    rows = rows_of(Job.parse(keys | {"out": work, "seed": seed}, name))
     test = (rows.split == TEST).numpy()
     own = labels.set_index("id").loc[rows.ids[test]].drop(columns=keys["target"]).reset_index()
     return Run(folders, keys["parties"], own, pd.Series(rows.labels.values[test].ravel()))
@@ -94,33 +86,14 @@ def cells(runs: list[Run]) -> Iterator[str]:
     yield f"{min(rows.mean() for rows in named):.1%}"
 
 
-def drift(runs: list[Run]) -> None:
-    """Print what each model of bank loses when every call lasts half as long again."""
-    calls = _read(runs[0].parties["calls"])
-    calls["duration"] *= 1.5
-    for defense in _DEFENSES:
-        before, after = (
-            mean(scores(run.scored(defense, **changed))["PR-AUC"] for run in runs)
-            for changed in ({}, {"calls": calls})
-        )
-        print(f"bank, {defense}: PR-AUC {before:.4f}, and with duration x1.5 {after:.4f}")
-
-
-def _read(file: Path) -> pd.DataFrame:
-    return pd.read_csv(file, dtype={"id": str})
-
-
 def main() -> None:
     """Run the benchmark."""
-    options = arguments(__doc__, _CUTS).parse_args()
+    options = arguments(__doc__, _TABLES).parse_args()
     top = [f"top 1% of {defense}: probability, rate (rows)" for defense in _DEFENSES]
     print_row(["data", *_DEFENSES, *top, "rows with a suspect", "named at x100"])
-    runs = {}
-    for cut in options.only:
-        runs[cut] = [prepare(options.data, options.work, cut, seed) for seed in options.seeds]
-        print_row([cut, *cells(runs[cut])])
-    if "bank" in runs:
-        drift(runs["bank"])
+    for name in options.only:
+        runs = [prepare(options.data, options.work, name, seed) for seed in options.seeds]
+        print_row([name, *cells(runs)])
 
 
 if __name__ == "__main__":

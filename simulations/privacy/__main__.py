@@ -5,25 +5,21 @@ from dataclasses import fields
 
 from flwr_vfl.errors import VflError
 from simulations.federations import arguments
-from simulations.privacy import default, leaks, lemmas, rotation_cost, slides, tables
+from simulations.privacy import default, leaks, lemmas, slides
 from simulations.privacy.bench import IMAGE_SETS, Bench
 
 EXPERIMENTS = {
     "default-labels": default.labels,
     "default-rows": default.rows,
     "lemmas": lemmas.run,
-    "rotation-cost": rotation_cost.run,
     "similar-data": leaks.similar_data,
-    "image-presets": leaks.presets,
-    "table-presets": tables.presets,
-    "labels": tables.labels,
     "slides": slides.run,
 }
 
 
 def main() -> None:
     """Run the experiments that the command line names."""
-    parser = arguments(__doc__, [*IMAGE_SETS, "mnist4", *default.DATA_SETS])
+    parser = arguments(__doc__, [*IMAGE_SETS, *default.DATA_SETS])
     parser.prog = "python -m simulations.privacy"
     parser.add_argument("experiments", nargs="+", choices=EXPERIMENTS)
     parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"])

@@ -60,7 +60,7 @@ def rows(bench: Bench) -> None:
 
 
 def _case(bench: Bench, name: str) -> Case:
-    folder = bench.work / f"{name}-default-0"
+    folder = bench.work / f"{name}-rvfr-0"
     trained(folder, federation(bench.data, name), seed=0)
     return job_case(folder, bench.device, most_rows=sys.maxsize)
 

@@ -30,7 +30,7 @@ def backdoors(bench: Bench) -> None:
         ]
     )
     for seed in bench.seeds:
-        keys = federation(bench.data, "mnist4") | {"seed": seed, "schedule": bench.schedule}
+        keys = federation(bench.data, "mnist4") | {"seed": seed}
         base, parties = bench.folder("mnist4", "rvfr", seed), keys["parties"]
         own, absent = (sorted(parties)[(seed + shift) % len(parties)] for shift in (0, 1))
         clean = BackdoorTrial(Job.parse(keys | {"out": base}, "the benchmark"), 0).rate(base, {})

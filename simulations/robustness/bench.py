@@ -31,35 +31,29 @@ class Target:
         )
         self.clean = self.fixed.score(self.fixed.clean)
 
-    def attack(self, attack: str, *liars: str) -> dict[str, float]:
+    def attack(self, attack: str, liar: str) -> dict[str, float]:
         """Return what `Trial.run` does, with the headline figure as ``score``."""
         trial = self.adaptive if attack == "adaptive" else self.fixed
-        result = trial.run(attack, liars)
+        result = trial.run(attack, [liar])
         if result.get("certificates_broken"):
-            raise AssertionError(f"{attack} by {liars} changed a certified class")
+            raise AssertionError(f"{attack} by {liar} changed a certified class")
         if result.get("outside_interval"):
-            raise AssertionError(f"{attack} by {liars} left an interval")
+            raise AssertionError(f"{attack} by {liar} left an interval")
         return result | {"score": trial.score(result)}
 
 
 @dataclass
 class Bench:
-    """Where the data and the models lie, and the schedule that trains them."""
+    """Where the data and the models lie."""
 
     data: Path
     work: Path
     seeds: list[int]
-    schedule: str = "one-shot"
 
     def folder(self, name: str, variant: str, seed: int, **settings: Any) -> Path:
         """Return the folder of a model, trained if need be. `variant` is a defence or a label."""
         out = self.work / f"{name}-{variant}-{seed}"
-        trained(
-            out,
-            federation(self.data, name) | {"schedule": self.schedule},
-            seed=seed,
-            **settings or {"defense": variant},
-        )
+        trained(out, federation(self.data, name), seed=seed, **settings or {"defense": variant})
         return out
 
     def target(self, name: str, variant: str, seed: int, **settings: Any) -> Target:
@@ -68,18 +62,16 @@ class Bench:
         model = ServerModel.load(own)
         return Target(model, Embedded.load_sample(own, model.tensors["baseline"].device))
 
-    def base(self, name: str, seed: int) -> str | None:
-        """Return the default model, if another training can keep its parties under any defence."""
-        return str(self.folder(name, "rvfr", seed)) if self.schedule == "one-shot" else None
+    def base(self, name: str, seed: int) -> str:
+        """Return the default model, whose parties another training can keep."""
+        return str(self.folder(name, "rvfr", seed))
 
     def keeping(self, name: str, variant: str, seed: int, **settings: Any) -> Target:
         """Return a model that keeps those of the `base`'s parties that it still has."""
         return self.target(name, variant, seed, base=self.base(name, seed), **settings)
 
     def undefended(self, name: str, seed: int) -> Target:
-        """Return a model without a defence: with a `base`, a plain head on its stored sample."""
-        if not self.base(name, seed):
-            return self.target(name, "none", seed)
+        """Return a model without a defence: a plain head on the default's stored sample."""
         defended = self.target(name, "rvfr", seed)
         return Target(refitted(defended.model, defended.data, "none"), defended.data)
 

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Sequence
 from statistics import mean
 
-from flwr_vfl.attacks import Skew
 from simulations.federations import federation, print_row
 from simulations.robustness.bench import Bench, Target, percent
 
@@ -13,16 +12,12 @@ _ON_TABLES = ("missing", "scale x10", "sign flip", "swap x1", "adaptive")
 HEADER = ("clean", *ATTACKS, "certified", "liar named", "named when honest")
 
 
-def worst_case(targets: Sequence[Target], liars: Sequence[Sequence[str]]) -> list[str]:
-    """Return the cells of `HEADER`: the worst choice of `liars` for each model, then the mean."""
+def worst_case(targets: Sequence[Target], liars: Sequence[str]) -> list[str]:
+    """Return the cells of `HEADER`: the worst of `liars` for each model, then the mean."""
     results: dict[str, list[list[dict[str, float]]]] = {attack: [] for attack in ATTACKS}
     for target in targets:
-        for attack in ATTACKS[:-1]:
-            results[attack].append([target.attack(attack, *chosen) for chosen in liars])
-        # Colluders are too many to try all, so the adaptive attack takes those who swap best.
-        best = min(zip(results["swap x1"][-1], liars, strict=True), key=lambda r: r[0]["score"])[1]
-        tried = liars if len(best) == 1 else [best]
-        results["adaptive"].append([target.attack("adaptive", *chosen) for chosen in tried])
+        for attack in ATTACKS:
+            results[attack].append([target.attack(attack, liar) for liar in liars])
 
     def worst(attack: str, figure: str) -> str:
         return percent(min(result[figure] for result in model) for model in results[attack])
@@ -41,7 +36,7 @@ def images(bench: Bench) -> None:
     print_row(["data", "model", *HEADER])
     for name in ("mnist4", "fashion4", "mfeat6"):
         targets = [bench.target(name, "rvfr", seed) for seed in bench.seeds]
-        liars = [[party] for party in targets[0].parties]
+        liars = targets[0].parties
         print_row([name, "default", *worst_case(targets, liars)])
         undefended = [bench.undefended(name, seed) for seed in bench.seeds]
         print_row([name, "undefended", *worst_case(undefended, liars)])
@@ -76,23 +71,3 @@ def three(bench: Bench) -> None:
         scores = (percent(result["score"] for result in results) for results in (absent, flipped))
         clean, named = percent(t.clean for t in targets), percent(r["named"] for r in flipped)
         print_row([liar, clean, *scores, named])
-
-
-def collusion(bench: Bench) -> None:
-    """Two of mfeat6's six parties lie together, and the defence expects two."""
-    targets = [bench.keeping("mfeat6", "two-liars", seed, liars=2) for seed in bench.seeds]
-    print_row(["data", *HEADER])
-    print_row(["mfeat6", *worst_case(targets, list(itertools.combinations(targets[0].parties, 2)))])
-
-
-def skew(bench: Bench) -> None:
-    """A party first lies about the rows that calibrate the defence, and then about predictions."""
-    parties = federation(bench.data, "mnist4")["parties"]
-    liar = next(iter(parties))
-    # Under another name, so that it is trained anew and the others are kept.
-    parties[f"{liar}-skewed"] = {"data": parties.pop(liar), "hooks": [Skew()]}
-    print_row([f"'{liar}' in training", *HEADER])
-    honest = [bench.target("mnist4", "rvfr", seed) for seed in bench.seeds]
-    print_row(["honest", *worst_case(honest, [[liar]])])
-    lying = [bench.keeping("mnist4", "skew", seed, parties=parties) for seed in bench.seeds]
-    print_row(["lies", *worst_case(lying, [[f"{liar}-skewed"]])])

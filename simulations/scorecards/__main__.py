@@ -3,9 +3,8 @@
 from simulations.federations import arguments
 from simulations.robustness.bench import Bench
 from simulations.scorecards.accuracy import accuracy, federated
-from simulations.scorecards.bounds import influence
 
-EXPERIMENTS = {run.__name__: run for run in (accuracy, federated, influence)}
+EXPERIMENTS = {run.__name__: run for run in (accuracy, federated)}
 
 options = arguments(__doc__, list(EXPERIMENTS)).parse_args()
 for name in options.only:
