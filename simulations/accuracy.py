@@ -105,9 +105,8 @@ def main() -> None:
         else:
             # Other benchmarks find the default's models under this name.
             variant = "rvfr" if options.schedule == "one-shot" else options.schedule
-            out = options.work / "-".join(
-                str(part) for part in (name, options.sample, variant) if part
-            )
+            sample = f"{options.sample}-" if options.sample else ""
+            out = options.work / f"{name}-{sample}{variant}"
             full_overlap(keys, out, options.seeds)
     return None
 

@@ -97,7 +97,8 @@ class BoostedTrees(Estimator):
         sizes = [part.shape[1] for pair in self._readings(train.inputs[:1]) for part in pair]
         is_identity = np.repeat([False, True] * len(self._columns), sizes)
         signs = np.repeat([[sign, 0] for sign in self._signs], sizes).tolist()
-        settings = self._settings(train) | {"monotone_constraints": signs if any(signs) else []}
+        settings = self._settings(train)
+        settings["monotone_constraints"] = signs if any(signs) else []
         data = dataset(train, None)
         try:
             return lightgbm.train(settings, data, valid_sets=[dataset(held_out, data)])

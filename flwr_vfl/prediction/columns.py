@@ -65,7 +65,7 @@ def _as_written(model: ServerModel, values: Tensor) -> np.ndarray:
     mean, spread = model.tensors["scale"].cpu()[:, : values.shape[1]]
     # Neither rounding nor a hook may take an amount below zero.
     has_floor = np.isfinite(model.head.link.zeros[: values.shape[1]] or -np.inf)
-    return (values * spread + mean).numpy().clip(np.where(has_floor, 0, -np.inf))
+    return np.asarray(values * spread + mean).clip(np.where(has_floor, 0, -np.inf))
 
 
 def _names(mask: Tensor, parties: list[str]) -> np.ndarray:

@@ -69,4 +69,4 @@ class Release:
     def noise(self, *shape: int) -> NDArray[np.float64]:
         """Return the noise to add."""
         draws = keyed_normal(self._key, [self._name.encode()], math.prod(shape))
-        return self.deviation * draws.numpy().reshape(shape)
+        return np.asarray(self.deviation * draws.numpy().reshape(shape))

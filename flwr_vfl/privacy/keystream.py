@@ -47,5 +47,5 @@ def keyed_integers(key: bytes, message: bytes, count: int, bound: int) -> NDArra
     while True:
         words = np.frombuffer(stream.digest(8 * drawn), dtype="<u8") >> 1
         if len(fair := words[words < 2**63 // bound * bound]) >= count:
-            return (fair[:count] % bound).astype(np.int64)
+            return np.asarray(fair[:count] % bound, np.int64)
         drawn *= 2

@@ -1,4 +1,4 @@
-"""What a label holder with similar data rebuilds of MNIST, and what the presets take off it."""
+"""What a label holder with similar data rebuilds of MNIST."""
 
 from flwr_vfl.audit.privacy import active, passive
 from simulations.privacy.bench import Bench, Figures, print_table

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from flwr_vfl import Job
 from flwr_vfl.attacks.backdoors import Backdoor, ReservedLevel, Villain
@@ -30,7 +31,7 @@ def backdoors(bench: Bench) -> None:
         ]
     )
     for seed in bench.seeds:
-        keys = federation(bench.data, "mnist4") | {"seed": seed}
+        keys: dict[str, Any] = federation(bench.data, "mnist4") | {"seed": seed}
         base, parties = bench.folder("mnist4", "rvfr", seed), keys["parties"]
         own, absent = (sorted(parties)[(seed + shift) % len(parties)] for shift in (0, 1))
         clean = BackdoorTrial(Job.parse(keys | {"out": base}, "the benchmark"), 0).rate(base, {})

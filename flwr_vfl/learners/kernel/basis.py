@@ -126,7 +126,7 @@ class Basis:
         for name in self._names("identities"):
             own = state[name][self.columns[int(name.split("/")[1])].identities(rows)]
             places.append(start + own.clip(min=0))
-            values.append(own >= 0)
+            values.append((own >= 0).astype(float))
             start += int(state[name].max()) + 1
         data = np.stack(values, 1, dtype=np.float32, casting="unsafe").ravel()
         ends = np.arange(len(rows) + 1) * len(places)
@@ -173,7 +173,7 @@ class Basis:
 
     def _vector(self, name: str, rows: Array) -> Array:
         if name != "wide":
-            return np.nan_to_num(self.columns[int(name)].quantities(rows))
+            return np.asarray(np.nan_to_num(self.columns[int(name)].quantities(rows)))
         return rows[:, [c.start for c in self.columns if not c.is_vector and not c.is_category]]
 
 
