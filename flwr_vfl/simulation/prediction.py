@@ -59,7 +59,7 @@ class Predictor:
     """A trained model that is loaded once and answers many times. Threads may share one.
 
     The arguments are those of `predict`. For parties on a Flower grid, use `on_grid`.
-    ``docs/operations.md`` describes ``deadline`` and ``cache_seconds``.
+    ``docs/settings.md`` describes ``deadline`` and ``cache_seconds``.
     """
 
     def __init__(self, folder: str | Path, parties: Mapping[str, object], **settings: Any) -> None:

@@ -1,1 +1,1 @@
-"""The privacy figures of ``docs/privacy.md``, and the experiments of Semenov et al. (2024)."""
+"""The privacy figures of ``docs/results.md``, and the experiments of Semenov et al. (2024)."""

@@ -1,1 +1,1 @@
-"""The figures of ``docs/robustness.md``."""
+"""The robustness figures of ``docs/results.md``."""
