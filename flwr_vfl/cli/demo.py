@@ -27,6 +27,11 @@ def demo(
             for name, r in results.items()
         ],
     )
-    print("The liar sends the embedding of a typical 0, ten times larger, for every row.")
+    print("The liar sends the scores of a typical 0, ten times larger, for every row.")
+    default = results["RVFR"]
+    print(
+        f"No party saw a label: each learnt from noisy sums, at ε = {default.epsilon:g}. Of each "
+        f"row, the label holder got at most {default.bits_per_row:.0f} bits from a party."
+    )
     if out:
         print(f"The data and both models are in {out}. Try: flwr-vfl audit {out / 'rvfr'}")

@@ -296,8 +296,8 @@ class Consensus(FittedHook):
             )
             harm = f"move a prediction{_SEE_INTERVALS}" if context.has_intervals else harm
             context.notes.append(
-                f"The other parties cannot stand in for {', '.join(names)}: the validation rows do "
-                f"not show that overruling is harmless. So a careful lie from there can {harm}"
+                f"The other parties never overrule {', '.join(names)}: the validation rows do not "
+                f"show that doing so is harmless. So a careful lie from there can {harm}"
             )
 
     def _rests_on_a_liar(self, hypothesis: int, learnt: Tensor) -> bool:

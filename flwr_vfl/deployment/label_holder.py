@@ -10,6 +10,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from flwr_vfl.data.writing import csv_bytes
 from flwr_vfl.errors import InputError
 from flwr_vfl.evaluation.comparison import EVERY_PARTY, Candidate, compare, describe
+from flwr_vfl.evaluation.diagnostics import checks_in_words
 from flwr_vfl.log import logger
 from flwr_vfl.model_settings import DEFAULT_ROUNDS, Names, StrategySettings
 from flwr_vfl.prediction.endpoint.settings import EndpointSettings
@@ -71,9 +72,8 @@ def train(grid: Grid, holder: LabelHolderFile, path: Path) -> None:
     metrics = strategy.metrics
     for note in metrics["notes"]:
         logger.info("Note: %s", note)
-    for name, party in metrics["parties"].items():
-        if "check" in party:
-            logger.info("%s: %s", name, party["check"])
+    for sentence in checks_in_words(metrics):
+        logger.info("%s", sentence)
     scores, uncorrected = (
         ", ".join(f"{name} {value:.3f}" for name, value in metrics.get(key, {}).items())
         for key in ("test", "test_uncorrected")

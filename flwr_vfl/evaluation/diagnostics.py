@@ -1,5 +1,6 @@
 """Say in plain words what a training's figures mean: who can be checked, and what looks wrong."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -22,7 +23,7 @@ _SUSPECT_SHARE, _SUSPECT_RATIO = 0.1, 4
 _TAILS = ("the lowest 2% of the target", "the middle of the target", "the highest 2% of the target")
 
 
-def describe_checks(party: str, context: HookContext) -> dict[str, Any]:
+def describe_checks(party: str, context: HookContext, has_levels: bool) -> dict[str, Any]:
     """Return whether the others can check `party`, and a sentence on it, after the fit."""
     if party in context.trusted:
         return {"checkable": False, "check": "It is trusted, so nothing checks it."}
@@ -33,12 +34,22 @@ def describe_checks(party: str, context: HookContext) -> dict[str, Any]:
     if reason is None:
         sentence = "The others can check it, and an embedding that they contradict is dropped."
     else:
-        sentence = (
-            f"The others cannot check it: {reason}. Its embedding is dropped only if it lies far "
-            "outside all that it sent in training."
-        )
+        lie = "is none of its levels" if has_levels else "lies far outside its training range"
+        sentence = f"The others cannot check it: {reason}. What it sends is dropped if it {lie}."
     overruling = " Where the others agree against it, they overrule it." if is_overruled else ""
     return {"checkable": reason is None, "check": sentence + overruling}
+
+
+def checks_in_words(metrics: Mapping[str, Any]) -> list[str]:
+    """Return each sentence of `describe_checks` once, after the parties that it holds for."""
+    parties = defaultdict(list)
+    for name, party in metrics["parties"].items():
+        if "check" in party:
+            parties[party["check"]].append(name)
+    return [
+        f"{'Each of ' * (len(names) > 1)}{', '.join(names)}: {sentence}"
+        for sentence, names in parties.items()
+    ]
 
 
 def warnings_about(

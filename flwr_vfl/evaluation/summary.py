@@ -71,9 +71,10 @@ def score_model(
 
 def _certificate_note(metrics: dict[str, Any], model: ServerModel) -> list[str]:
     """Return a plain warning if certificates, though possible, are worth little on this data."""
-    certified = metrics.get("certified", {}).get("balanced_accuracy", 0)
+    certified = metrics.get("certified", {}).get("balanced_accuracy")
     chance = 1 / model.task.outputs
-    if not certified or (certified - chance) / (1 - chance) >= _LITTLE:
+    is_possible = certified or (certified == 0 and model.manifest.levels)
+    if not is_possible or (certified - chance) / (1 - chance) >= _LITTLE:
         return []
     cause = "The parties' data overlap too little for certificates to be worth much"
     if model.has_points or model.manifest.levels:

@@ -15,17 +15,24 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import torch
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 
 from flwr_vfl.errors import InputError, PartyError
-from flwr_vfl.heads.additive import AdditiveHead
+from flwr_vfl.heads.head import Examples
 from flwr_vfl.hooks.server import Blocks
 from flwr_vfl.learners.cross_fitting import CrossFitted
-from flwr_vfl.models.task import LOSSES, Loss, encode_targets, score_count, weighted_mean
+from flwr_vfl.models.task import (
+    LOSSES,
+    Loss,
+    Task,
+    as_outputs,
+    encode_targets,
+    score_count,
+    weighted_mean,
+)
 from flwr_vfl.protocol.lattice import CiphertextError
 from flwr_vfl.protocol.messages import Count, Embeddings, Gradient, Start, Step, array_of
 from flwr_vfl.protocol.refusals import Refusal, RefusedError
-from flwr_vfl.randomness import derive_generator
 from flwr_vfl.schedules.party import PartySchedule
 from flwr_vfl.schedules.plan import OWN_FEATURES, TeamPlan
 from flwr_vfl.schedules.private_gradient import SETS, PrivateGradient
@@ -80,6 +87,18 @@ class OneShotReply(Embeddings):
     features: Count = 0
 
 
+class _MeanScores(nn.Module):
+    """The base rate's scores plus the mean of the parties'. It gives the round a loss, unfitted."""
+
+    def __init__(self, task: Task, train: Examples) -> None:
+        super().__init__()
+        self._task, self._base = task, task.baseline(train.targets, train.weights)
+
+    def forward(self, features: Tensor) -> Tensor:
+        scores = features.unflatten(1, (-1, score_count(self._task))).mean(1)
+        return as_outputs(self._task, scores) + self._base
+
+
 class OneShotTeam(Team):
     """No party's gradient depends on another party, whichever team it is in."""
 
@@ -120,13 +139,11 @@ class OneShotTeam(Team):
             self._noisy = {party: self._add_noise(party, replies) for party in self.asked}
             self._stage += 1
         else:
-            progress, widths = self.progress, {p: self._validator.widths[p] for p in self.parties}
+            progress = self.progress
             progress.version = progress.epoch = progress.version + 1
             sent = {party: reply.embeddings for party, reply in replies.items()}
-            examples = self._examples(sent, self.train, "train")[2]
-            head = AdditiveHead(widths, self.task, takes_scores=True).to(examples.features)
-            head.fit(examples, examples, derive_generator(self.key, "head", progress.version))
-            self._validate(replies, head)
+            train = self._examples(sent, self.train, "train")[2]
+            self._validate(replies, _MeanScores(self.task, train))
             progress.done = True
 
     def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:

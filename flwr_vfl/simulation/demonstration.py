@@ -28,6 +28,8 @@ class Result:
     attacked: float
     named: float
     exchanges: int
+    epsilon: float
+    bits_per_row: float
 
 
 def demonstrate(out: Path) -> dict[str, Result]:
@@ -62,5 +64,7 @@ def demonstrate(out: Path) -> dict[str, Result]:
             attacked=float((told["prediction"] == truth).mean()),
             named=float(told["suspects"].str.split("|").map(lambda names: LIAR in names).mean()),
             exchanges=metrics["exchanges"],
+            epsilon=metrics["privacy"]["gradient_epsilon"],
+            bits_per_row=max(p["bits_per_row"] for p in metrics["privacy"]["parties"].values()),
         )
     return results

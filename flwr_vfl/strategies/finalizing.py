@@ -79,6 +79,8 @@ def finalize(
     if rows.task.is_regression:
         scores["loss"] = head.link.loss
     metrics, stand_ins = _metrics(state, data, context, scores), StandIns(model, plan.folder)
+    for party in parties:
+        metrics["parties"][party] |= describe_checks(party, context, party in manifest.levels)
     for party in manifest.weights:
         metrics["parties"][party] |= stand_ins.of_party(party)
     return model, metrics
@@ -141,7 +143,6 @@ def _metrics(
                 "rounds": team.progress.epoch,
                 "flagged_in_training": flagged.get(party, 0),
                 "invalid_embeddings": invalid,
-                **(describe_checks(party, context) if party in data.blocks else {}),
             }
             if invalid:
                 notes.append(

@@ -119,10 +119,10 @@ class TrainingRun:
     def complete_round(self, number: int) -> float | None:
         """Write a checkpoint, and return the round's validation loss if there is one."""
         loss, plan = self.state.record_round(number), self.state.plan
-        rounds = plan.schedule.rounds or plan.rounds
         self._save()
+        which = "" if plan.schedule.rounds else f" of at most {plan.rounds}"
         figure = "" if loss is None else f": validation loss {loss:.4f}"
-        logger.info("Round %d of at most %d%s", number, rounds, figure)
+        logger.info("Round %d%s%s", number, which, figure)
         return loss
 
     def save_model(self, replies: Iterable[Message]) -> dict[str, Any]:

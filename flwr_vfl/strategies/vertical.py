@@ -22,8 +22,8 @@ _TIMEOUT_SECONDS = 3600
 class VerticalStrategy(Strategy):
     """Train one model on columns that different parties hold, by embeddings and gradients.
 
-    A round is one epoch. `configure_train` and `aggregate_train` make one exchange of it, which
-    under the default schedule is the whole round. `configure_evaluate` and `aggregate_evaluate`
+    The default schedule has one round, and the others one for each epoch. `configure_train` and
+    `aggregate_train` make one exchange of a round. `configure_evaluate` and `aggregate_evaluate`
     act once, after the last round: they freeze the parties, fit the final head and score it.
 
     A parameter that is None has its default from ``docs/settings.md``.
@@ -39,8 +39,8 @@ class VerticalStrategy(Strategy):
     target : str or sequence of str
         The column to predict, or several for a regression.
     rounds : int, optional
-        The most epochs. Flower's own loop and a wrapper's do not tell a strategy which round is
-        the last, so they need it, and must run at least that many.
+        The most epochs of the epoch and batch schedules. Flower's own loop and a wrapper's do not
+        tell a strategy which round is the last, so there those need it, and must run that many.
     model : str, optional
         The model's name in `store`.
     defense : str, optional

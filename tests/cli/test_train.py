@@ -23,7 +23,8 @@ def test_a_training_shows_progress_and_ends_with_its_summary(cli, tmp_path):
     write(keys, tmp_path)
     ran = cli(f"{TRAIN} --defense rvfr --runtime local --seed 0 --id id --rounds 2")
     assert ran.status == 0
-    assert "Round 1 of at most 1" in ran.err
+    assert "Round 1: validation loss" in ran.err
+    assert ran.out.startswith("The model's test AUC is ")
     metrics = json.loads(Path("runs/model/metrics.json").read_text())
     assert (metrics["task"], metrics["rows"], metrics["exchanges"]) == ("binary", 95, 7)
     assert min(metrics["bytes"], metrics["seconds"]) > 0

@@ -226,7 +226,7 @@ def test_consensus_does_not_overrule_the_only_party_with_a_signal_and_says_so():
     context, right = fit_hooks(hooks, blocks, labels), torch.eye(2)[labels]
     assert torch.equal(run_hooks(hooks, blocks, right)[1], right)
     assert context.findings["not_overruled"] == ["a"]
-    assert "cannot stand in for a" in context.notes[0]
+    assert "never overrule a" in context.notes[0]
 
 
 def test_consensus_does_not_overrule_a_class_too_rare_to_measure_the_cost():

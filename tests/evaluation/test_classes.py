@@ -5,7 +5,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from flwr_vfl import predict, train
-from flwr_vfl.cli.train import print_summary
+from flwr_vfl.cli.summary import print_summary
 from flwr_vfl.evaluation.diagnostics import ranks_rows
 from flwr_vfl.evaluation.statistics import Scored
 from flwr_vfl.models.task import Task
