@@ -21,6 +21,7 @@ from flwr_vfl.models.task import Task, rows_of
 from flwr_vfl.randomness import seeded
 
 _BINARY_NOISE = 0.8
+_FEW_WEIGHTS = 250
 _BINARY_FEATURE_SIZE = 0.025, 0.125
 _STEPS_BETWEEN_CHECKS, _EARLY_STEPS = 25, 10
 _MAX_STEPS_BETWEEN_CHECKS, _SCORE_STEPS = 150, 4
@@ -114,7 +115,11 @@ def fit_head(
     """Fit `head` on ``(features, targets)``, and leave it in its best state on `validation`."""
     train, validation = Examples(*train), Examples(*validation)
     features = train.features
-    optimizer = build_optimizer(head, "adam", 3e-3)
+    # Adam moves every weight by about its rate, and a head with few has to move each one far.
+    weights = sum(parameter.numel() for parameter in head.parameters())
+    optimizer = build_optimizer(
+        head, "adam", 3e-3 * max(1, (_FEW_WEIGHTS / max(1, weights)) ** 0.5)
+    )
     best_loss, best_state = torch.inf, None
     size = batch_size_for(len(features))
     noise = input_noise(task, features)

@@ -135,9 +135,10 @@ class CrossFitted(Learner):
         estimator, base = self.module.build(), teacher.estimate(inputs[:1].cpu().numpy(), loss)[1]
         is_teacher = type(estimator) is type(teacher)
         if hooks or not is_teacher:
-            gradient = torch.from_numpy(base - teacher.estimate(inputs.cpu().numpy(), loss)[0])
-            changed = hooks(gradient.to(inputs, copy=True)) if hooks else gradient
-            is_teacher &= torch.equal(changed, gradient.to(changed))
+            estimate = teacher.estimate(inputs.cpu().numpy(), loss)[0]
+            gradient = torch.from_numpy(base - estimate).to(inputs)
+            changed = hooks(gradient.clone()) if hooks else gradient
+            is_teacher &= torch.equal(changed, gradient)
         if is_teacher:
             estimator = teacher
         else:

@@ -85,8 +85,9 @@ class TrainingRun:
 
     @property
     def completed_rounds(self) -> int:
-        """How many rounds the team that is furthest has completed."""
-        return max(team.progress.epoch for team in self.state.teams)
+        """How many rounds no team has still to complete."""
+        teams = [team.progress for team in self.state.teams]
+        return min((t.epoch for t in teams if not t.done), default=max(t.epoch for t in teams))
 
     @property
     def is_trained(self) -> bool:
