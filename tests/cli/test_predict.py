@@ -23,7 +23,7 @@ def test_a_new_process_predicts_without_labels_a_party_or_some_rows(digits, digi
     assert "Missing: se on 1,797 rows, ne on 100 rows" in ran.stdout
     scored = pd.read_csv(tmp_path / "out.csv", dtype=str, keep_default_na=False)
     first = ["id", "prediction", "probability", "missing", "suspects", "certified", "low", "high"]
-    assert list(scored) == [*first, "failed", *(f"probability_{digit}" for digit in range(10))]
+    assert list(scored) == [*first, *(f"probability_{digit}" for digit in range(10)), "failed"]
     assert scored["id"].tolist() == ids.tolist()
     assert scored["missing"].tolist() == ["ne|se"] * 100 + ["se"] * 1697
     assert (scored["prediction"].astype(int) == digits["labels"]["digit"]).mean() > 0.85

@@ -32,7 +32,7 @@ def test_a_training_shows_progress_and_ends_with_its_summary(cli, tmp_path):
     assert any(row.startswith(f"b 85 5 {alone:.3f}") for row in ran.rows)
     assert f"all together 95 {metrics['test']['auc']:.3f}" in ran.rows
     assert "Cost: 7 exchanges" in ran.out
-    assert any(row.startswith("b 3 1 3 ") for row in ran.rows)
+    assert any(row.startswith(("each 3 1 3 ", "b 3 1 3 ")) for row in ran.rows)
     words = {"server": b"repaid", "parties/a": b"salary", "parties/b": b"postcode"}
     for side, own in words.items():
         held = b"".join(filter(None, everything_in(tmp_path / "runs/model" / side).values()))

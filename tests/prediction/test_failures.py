@@ -24,7 +24,8 @@ def job(tmp_path_factory):
     parties = {name: pd.DataFrame({"id": ids, "x": x}) for name, x in columns.items()}
     parties["rare"] = parties["rare"][:300]
     out, labels = tmp_path_factory.mktemp("failures"), pd.DataFrame({"id": ids, "y": label})
-    keys = {"validation_share": 0.3, "scorecard": True, "rounds": 2, "seed": 0}
+    # With noisy sums, the head would lean on whichever of the two had the better luck.
+    keys = {"validation_share": 0.3, "scorecard": True, "gradient_epsilon": "off", "seed": 0}
     train(labels=labels, target="y", parties=parties, out=out, **keys)
     return out, parties
 

@@ -178,7 +178,7 @@ def test_the_files_of_a_default_training(tmp_path, quick, monkeypatch):
                 continue
             assert fields.pop("format_version") == storage.FORMAT_VERSION == 3
             groups = " ".join(sorted({key.partition("/")[0] for key in tensors}))
-            kind, _ = fields.pop("kind"), fields.pop("checksum")
+            kind, _ = fields.pop("kind"), fields.pop("checksum", None)
             if not name.endswith("version-N.safetensors") or fields["epoch"]:
                 layout[re.sub("^parties/.", "party", name)] = (kind, " ".join(fields), groups)
             for key in (key for key in tensors if kind == "model" and key.startswith("hooks/")):

@@ -21,7 +21,7 @@ def bottom(shape, width, hidden):
 
 class Largest(Hook):
     def fit(self, embeddings, context):
-        self.limit = embeddings["a"].abs().max()
+        self.limit = max(block.abs().max() for block in embeddings.values())
 
     def after_head(self, scores, context):
         context.suspects = torch.stack(
