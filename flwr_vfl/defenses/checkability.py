@@ -22,6 +22,8 @@ COSTLY = "it knows things about the target that they do not"
 _LEAST_DISCRIMINATION = 0.7
 _COST_OF_ABSENCE = 0.4
 _COST_BESIDE_A_LIAR = 0.03
+# The log loss of a row whose class gets 5%.
+_SURE_AND_WRONG, _FEWEST_IN_GROUP = 3.0, 3
 
 
 @dataclass
@@ -52,7 +54,8 @@ def find_uncheckable(
     assert context.targets is not None
     task, strata = context.task, context.task.strata(context.targets)
     rows = _Rows(bounded, exact, context.mask, context.targets)
-    train = rows[sample_rows(~context.is_validation, strata, context.generator)]
+    sampled = sample_rows(~context.is_validation, strata, context.generator)
+    train = rows[sampled]
     chosen = sample_rows(context.is_validation, strata, context.generator)
     estimator = _CostEstimator(search, gains, context)
     validation, required = rows[chosen], required_strata(strata, task.kind == "multiclass")
@@ -62,7 +65,13 @@ def find_uncheckable(
     reasons = {}
     for party in search.candidates:
         held = validation.mask[:, party]
-        if reason := estimator.reason(party, validation[held], held_out[held]):
+        reason = estimator.reason(party, validation[held], held_out[held])
+        # A small group can miss the validation rows. Training rows show it, if they are not
+        # overfitted: scores from sums or out of fold, under a head with one output.
+        if reason in (None, UNRELATED) and task.from_scores and task.kind == "binary":
+            is_alone = estimator.knows_a_group(party, train, HeldOut(strata[sampled], required))
+            reason = COSTLY if is_alone else reason
+        if reason:
             reasons[context.parties[party]] = reason
     return reasons
 
@@ -115,6 +124,16 @@ class _CostEstimator:
             if not is_small(costs, _COST_BESIDE_A_LIAR * learnt):
                 return COSTLY
         return None
+
+    def knows_a_group(self, party: int, rows: _Rows, strata: HeldOut) -> bool:
+        """Whether `party` rights a few `rows` of which the others are sure, and wrong."""
+        others = torch.arange(rows.mask.shape[1], device=rows.mask.device) != party
+        losses, without = self.losses(rows), self.losses(rows, others)
+        righted = (without > _SURE_AND_WRONG) & (losses < without / 2)
+        baseline = self._task.losses(self._baseline.expand(len(losses), -1), rows.targets)
+        allowed = TOLERATED_COST * float(strata.means(baseline - losses).mean())
+        costs = strata.means((without - losses) * righted)
+        return int(righted.sum()) >= _FEWEST_IN_GROUP and not is_small(costs, allowed)
 
     def _features(self, rows: _Rows, shown: Tensor) -> Tensor:
         kept = rows.mask & shown

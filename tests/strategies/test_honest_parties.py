@@ -115,19 +115,22 @@ def test_a_rare_class_among_several_is_not_overruled(tmp_path):
     assert "payments" in model.metrics["findings"]["not_overruled"]
 
 
-def test_a_small_group_within_a_common_class_is_kept(tmp_path):
+@pytest.mark.parametrize(("share", "knows_nothing_else"), [(0.004, False), (0.008, True)])
+def test_a_small_group_within_a_common_class_is_kept(tmp_path, share, knows_nothing_else):
     rng = np.random.default_rng(1)
     traits = rng.normal(size=(24_000, 2))
     x = {p: traits @ rng.normal(size=(2, 4)) + 0.3 * rng.normal(size=(24_000, 4)) for p in "abc"}
-    marked = rng.random(24_000) < 0.004
+    marked = rng.random(24_000) < share
+    if knows_nothing_else:
+        x["a"] = rng.normal(size=(24_000, 4))
     x["a"] = np.c_[x["a"], marked * rng.uniform(4, 8, 24_000) + 0.3 * rng.normal(size=24_000)]
     y = (marked | (traits[:, 0] + 0.3 * rng.normal(size=24_000) > 0.8)).astype(int)
     known = {party: rows[:ROWS] for party, rows in x.items()}
     metrics = train(labels=y[:ROWS], target="y", parties=known, out=tmp_path, seed=0, rounds=6)
     scored = predict(tmp_path, {p: x[p][ROWS:][marked[ROWS:]] for p in x})
     assert "a" in metrics["findings"]["not_overruled"]
-    assert scored["suspects"].eq("").all()
-    assert scored["probability"].mean() > 2 * y.mean()
+    assert not scored["suspects"].str.contains("a").any()
+    assert scored["probability"].mean() > 0.8
 
 
 def test_training_rows_that_hide_a_crude_lie_are_warned_of(tmp_path, quick):
