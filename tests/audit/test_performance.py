@@ -38,6 +38,7 @@ def job(tmp_path_factory):
     columns = {"good": good, "noise": noise, "reseller": own}
     parties = {name: pd.DataFrame({"id": ids, "x": x}) for name, x in columns.items()}
     settings = {"weight": "w", "split_column": "part", "columns": {"region": "ignore"}}
+    settings |= {"gradient_epsilon": "off"}
     train(
         labels=labels, target="y", parties=parties, out=folder, scorecard=True, seed=0, **settings
     )
