@@ -1,1 +1,1 @@
-"""The speed benchmark: each figure is a ratio to a baseline that runs beside it."""
+"""The epoch schedule against pooled PyTorch, each timed as a whole process."""
