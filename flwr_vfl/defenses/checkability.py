@@ -1,6 +1,7 @@
 """Decide on held-out rows which parties the purifier may drop on the other parties' evidence."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -57,15 +58,14 @@ def find_uncheckable(
     sampled = sample_rows(~context.is_validation, strata, context.generator)
     train = rows[sampled]
     chosen = sample_rows(context.is_validation, strata, context.generator)
-    estimator = _CostEstimator(search, gains, context)
     validation, required = rows[chosen], required_strata(strata, task.kind == "multiclass")
+    estimator = _CostEstimator(search, gains, validation, context)
     held_out = HeldOut(strata[chosen], required)
     if held_out.is_enough:
-        estimator.fit(train, validation)
+        estimator.fit(train)
     reasons = {}
     for party in search.candidates:
-        held = validation.mask[:, party]
-        reason = estimator.reason(party, validation[held], held_out[held])
+        reason = estimator.reason(party, held_out)
         # A small group can miss the validation rows. Training rows show it, if they are not
         # overfitted: scores from sums or out of fold, under a head with one output.
         if reason in (None, UNRELATED) and task.from_scores and task.kind == "binary":
@@ -79,18 +79,20 @@ def find_uncheckable(
 class _CostEstimator:
     """A head that can do without any blocks, and so shows what dropping one costs."""
 
-    def __init__(self, search: BlockSearch, gains: Tensor, context: HookContext) -> None:
+    def __init__(
+        self, search: BlockSearch, gains: Tensor, validation: _Rows, context: HookContext
+    ) -> None:
         self._subspace, self._liar_sets, self._gains = search.subspace, search.liar_sets, gains
-        self._task, self._generator = context.task, context.generator
+        self._task, self._generator, self._validation = context.task, context.generator, validation
         assert context.targets is not None
         self._baseline = self._task.baseline(context.targets).to(gains)
         with seeded(draw_seed(self._generator)):
             self._head = mlp_head(len(gains), self._task.outputs).to(gains)
 
-    def fit(self, train: _Rows, validation: _Rows) -> None:
+    def fit(self, train: _Rows) -> None:
         """Fit the head, with random blocks hidden in half of the rows."""
         parts = []
-        for rows in (train, validation):
+        for rows in (train, self._validation):
             hidden_share = torch.rand(len(rows.mask), 1, generator=self._generator) - 0.5
             shown = torch.rand(rows.mask.shape, generator=self._generator) > hidden_share
             parts.append((self._features(rows, shown.to(rows.mask.device)), rows.targets))
@@ -101,13 +103,18 @@ class _CostEstimator:
         features = self._features(rows, rows.mask if shown is None else shown)
         return self._task.losses(forward_frozen(self._head, features), rows.targets)
 
-    def reason(self, party: int, rows: _Rows, held_out: HeldOut) -> str | None:
-        """Return why the others cannot check `party`, judged on held-out `rows` that it holds."""
+    def reason(self, party: int, strata: HeldOut) -> str | None:
+        """Return why the others cannot check `party`, judged on the validation rows it holds."""
+        held = self._validation.mask[:, party]
+        rows, held_out = self._validation[held], strata[held]
         if not held_out.is_enough:
             return TOO_FEW_ROWS
         own = torch.arange(rows.mask.shape[1], device=rows.mask.device) == party
-        evidence = self._subspace.evidence(rows.bounded, rows.exact, rows.mask)[:, party]
-        if self._discrimination(own, rows, evidence) < _LEAST_DISCRIMINATION:
+        evidence = self._subspace.evidence_of(self._residual[held], rows.mask)[:, party]
+        if (
+            self._discrimination(party, rows, self._residual[held], evidence)
+            < _LEAST_DISCRIMINATION
+        ):
             return UNRELATED
         losses, baseline = self.losses(rows), self._baseline.expand(len(evidence), -1)
         learnt = float(held_out.means(self._task.losses(baseline, rows.targets) - losses).mean())
@@ -117,10 +124,9 @@ class _CostEstimator:
         if not is_small(_cost_of_alarms(evidence, rise, held_out), TOLERATED_COST * learnt):
             return COSTLY
         # A party that stands in for this one now may lie later, so the cost must not rest on it.
-        for liars in self._liar_sets.to(own.device):
-            evidence = self._subspace.evidence_without(rows.bounded, rows.exact, rows.mask, liars)
+        for liars, evidence in self._evidence_without_liars:
             rise = self.losses(rows, ~liars & ~own) - self.losses(rows, ~liars | own)
-            costs = _cost_of_alarms(evidence[:, party], rise, held_out)
+            costs = _cost_of_alarms(evidence[held, party], rise, held_out)
             if not is_small(costs, _COST_BESIDE_A_LIAR * learnt):
                 return COSTLY
         return None
@@ -135,17 +141,31 @@ class _CostEstimator:
         costs = strata.means((without - losses) * righted)
         return int(righted.sum()) >= _FEWEST_IN_GROUP and not is_small(costs, allowed)
 
+    # One pass of the autoencoder serves every party. A pass for each would take quadratic time.
+    @cached_property
+    def _residual(self) -> Tensor:
+        rows = self._validation
+        return self._subspace.left_out(rows.bounded, rows.exact, rows.mask)
+
+    @cached_property
+    def _evidence_without_liars(self) -> list[tuple[Tensor, Tensor]]:
+        rows = self._validation
+        return [
+            (liars, self._subspace.evidence_without(rows.bounded, rows.exact, rows.mask, liars))
+            for liars in self._liar_sets.to(rows.mask.device)
+        ]
+
     def _features(self, rows: _Rows, shown: Tensor) -> Tensor:
         kept = rows.mask & shown
         filled = self._subspace.fill(rows.bounded, kept)
         return rows.exact.where(expand_mask(kept, self._subspace.widths), filled) * self._gains
 
-    def _discrimination(self, own: Tensor, rows: _Rows, evidence: Tensor) -> float:
+    def _discrimination(self, party: int, rows: _Rows, residual: Tensor, evidence: Tensor) -> float:
         """Return how often the others find another row's block further off than the true one."""
-        columns = expand_mask(own, self._subspace.widths)
         order = torch.randperm(len(evidence), generator=self._generator).to(evidence.device)
-        bounded, exact = (part[order].where(columns, part) for part in (rows.bounded, rows.exact))
-        swapped = self._subspace.evidence(bounded, exact, rows.mask)[:, own][:, 0]
+        # A block's prediction does not depend on the block, and its evidence on no other residual.
+        predicted = rows.exact - residual
+        swapped = self._subspace.evidence_of(rows.exact[order] - predicted, rows.mask)[:, party]
         return float((swapped > evidence).double().mean())
 
 

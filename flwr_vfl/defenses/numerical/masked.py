@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from flwr_vfl.defenses.numerical.blocks import block_norms, expand_mask
+from flwr_vfl.models.adam import LeanAdam
 
 _BATCH = 256
 
@@ -50,7 +51,7 @@ class MaskedAutoencoder(nn.Module):
         The loss is Eq. 12's sum of unsquared block norms, so the gradient from a poisoned block is
         no larger than that from any other.
         """
-        optimizer = torch.optim.Adam(self.parameters(), learning_rate, fused=True)
+        optimizer = LeanAdam(self.parameters(), learning_rate)
         with torch.enable_grad():
             for step in range(steps):
                 optimizer.param_groups[0]["lr"] = learning_rate * (1 - step / steps)

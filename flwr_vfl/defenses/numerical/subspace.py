@@ -80,13 +80,15 @@ class MaskedSubspace(nn.Module):
         def misfits(chosen: Tensor, shown: Tensor) -> Tensor:
             return self._misfits(bounded[both[chosen]], exact[both[chosen]], shown)
 
-        def fit_on(clean: Tensor, learning_rate: float) -> None:
+        def fit_on(clean: Tensor, learning_rate: float) -> Tensor:
             self.autoencoder.fit(fitted, clean, hide, generator, steps, learning_rate)
-            self._whiten(self._left_out(fitted, exact[rows], mask[rows]), clean)
+            residual = self.left_out(fitted, exact[rows], mask[rows])
+            self._whiten(residual, clean)
             self.alarms.calibrate(misfits, mask[both], strata[both], fresh, false_alarms, generator)
+            return self.evidence_of(residual, mask[rows])
 
-        fit_on(mask[rows], 6e-3)
-        fit_on(mask[rows] & (self.evidence(fitted, exact[rows], mask[rows]) <= 1), 3e-3)
+        evidence = fit_on(mask[rows], 6e-3)
+        fit_on(mask[rows] & (evidence <= 1), 3e-3)
 
     def fill(self, bounded: Tensor, kept: Tensor) -> Tensor:
         """Return `bounded` with every block that is not `kept` predicted from those that are."""
@@ -108,6 +110,11 @@ class MaskedSubspace(nn.Module):
         kept = mask if dropped is None else mask & ~dropped
         return self._misfits(bounded, exact, kept) * kept / self.alarms.for_rows(mask)
 
+    def evidence_of(self, residual: Tensor, mask: Tensor) -> Tensor:
+        """Return the `evidence` ``[n, M]`` of rows whose `left_out` is `residual` ``[n, D]``."""
+        misfits = block_norms(residual @ self.whitening, self.widths)
+        return misfits * mask / self.alarms.for_rows(mask)
+
     def evidence_without(
         self, bounded: Tensor, exact: Tensor, mask: Tensor, liars: Tensor
     ) -> Tensor:
@@ -115,7 +122,7 @@ class MaskedSubspace(nn.Module):
         shown = mask & ~liars.to(mask.device)
         return self._misfits(bounded, exact, shown) * mask / self.alarms.given(shown)
 
-    def _left_out(self, bounded: Tensor, exact: Tensor, mask: Tensor) -> Tensor:
+    def left_out(self, bounded: Tensor, exact: Tensor, mask: Tensor) -> Tensor:
         """Return each block minus its prediction from the others, ``[n, D]``.
 
         With many parties, several are left out in one pass, so the cost stays linear.
@@ -131,7 +138,7 @@ class MaskedSubspace(nn.Module):
         return exact - torch.cat(guesses)
 
     def _misfits(self, bounded: Tensor, exact: Tensor, shown: Tensor) -> Tensor:
-        return block_norms(self._left_out(bounded, exact, shown) @ self.whitening, self.widths)
+        return block_norms(self.left_out(bounded, exact, shown) @ self.whitening, self.widths)
 
     def _whiten(self, residual: Tensor, mask: Tensor) -> None:
         # Honest residuals have little variance in most directions, and forged ones seldom do.
