@@ -22,8 +22,9 @@ def find_units(column: Column) -> Units:
     """Return the few units that nearly all numbers have, commonest first. Bare ones have ``""``."""
     if isinstance(column, np.ndarray):
         return ()
-    numbers, units = _split(cells.sample(column))
-    values = read_numbers(numbers).values(".")
+    words, codes = cells.distinct(cells.sample(column))
+    numbers, units = _split(words)
+    values, units = read_numbers(numbers).values(".")[codes], units[codes]
     # Zero needs no unit.
     counts = Counter(units[np.abs(values) > 0].tolist())
     common = {unit: count for unit, count in counts.most_common(_MOST_UNITS) if count > 1}
