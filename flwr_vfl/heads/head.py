@@ -64,7 +64,12 @@ class Examples(NamedTuple):
     def take(self, rows: Tensor) -> "Examples":
         """Return some of the rows."""
         mask, weights = rows_of(self.mask, rows), rows_of(self.weights, rows)
-        return Examples(self.features[rows], self.targets[rows], mask, weights)
+        if rows.dtype == torch.bool:
+            features = self.features[rows]
+        else:
+            # Several times faster than indexing, and a head's fit does this for every batch.
+            features = self.features.index_select(0, rows.to(self.features.device))
+        return Examples(features, self.targets[rows], mask, weights)
 
 
 def head_inputs(head: nn.Module, features: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:

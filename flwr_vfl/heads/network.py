@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from flwr_vfl.errors import InputError
+from flwr_vfl.heads.balancing import fit_plain_or_balanced
 from flwr_vfl.heads.calibration import fit_rescaling, fit_top, flatten_top, rescale
 from flwr_vfl.heads.final import FinalHead, HeadPlan
 from flwr_vfl.heads.head import Examples, Head, fit_head, head_inputs, mlp_head
@@ -26,6 +27,7 @@ class NetworkHead(FinalHead):
         wanted = plan.task.outputs
         self.module = plan.source.build(nn.Module, size, wanted, built_in=_BUILT_IN).to(like)
         self._calibration: dict[str, Tensor] = {}
+        self._widths, self._is_built_in = list(plan.widths.values()), source is mlp_head
         mask = torch.ones(2, len(plan.widths), dtype=torch.bool, device=like.device)
         example, *more = head_inputs(self.module, like.new_zeros(2, inputs), mask)
         if (outputs := output_width(self.module, example, "head", *more)) != wanted:
@@ -37,7 +39,12 @@ class NetworkHead(FinalHead):
 
     def _fit(self, train: Examples, validation: Examples, generator: torch.Generator) -> None:
         link, self._calibration = self.link, {}
-        fit_head(self.module, replace(self.task, link=link), train, validation, generator)
+        task, widths = replace(self.task, link=link), self._widths
+        if self._is_built_in and task.kind == "binary" and not task.from_scores and len(widths) > 1:
+            assert isinstance(self.module, nn.Sequential)
+            fit_plain_or_balanced(self.module, task, widths, train, validation, generator)
+        else:
+            fit_head(self.module, task, train, validation, generator)
         if link.zeros:
             scores = forward_frozen(
                 self.module, *head_inputs(self.module, train.features, train.mask)
