@@ -18,17 +18,22 @@ from flwr_vfl.models.passes import (
     set_learning_rate,
     training_state,
 )
+from flwr_vfl.privacy.orthogonal import fold_rotations
 from flwr_vfl.randomness import derive_generator, derive_seed, seeded
 from flwr_vfl.store.storage import nest
 
 _MIN_LOCAL_STEPS = 100
 _MOST_LOCAL_ROWS = 250_000
+_FEWEST_TO_FOLD = 5000
 _LONGEST_STEP = 4.0
 _WIDEST_WHITENED = 256
 _FEWEST_TO_HOLD_OUT = 20
 _MOST_HELD_OUT = 2000
 _MEMORISED_SHARE = 0.05
 _LINEAR_GAIN = 3.0
+# As shares of the embeddings' spread.
+_NEGLIGIBLE_STEP, _SHORT_MOVE = 0.05, 0.25
+_FEWEST_TO_THIN, _FEWEST_THINNED, _LEAST_CHANCE = 25_000, 10_000, 0.2
 
 
 @dataclass
@@ -62,7 +67,10 @@ class BottomLearner(Learner):
 
     def embed(self, inputs: Tensor, *, is_training: bool = False) -> Tensor:
         """Return the embeddings from an evaluation pass."""
-        return forward_frozen(self.module, inputs)
+        is_large = is_training and len(inputs) >= _FEWEST_TO_FOLD
+        return forward_frozen(
+            fold_rotations(self.module.eval()) if is_large else self.module, inputs
+        )
 
     def follow(
         self,
@@ -78,7 +86,10 @@ class BottomLearner(Learner):
 
         The first round tries the steps with some rows held out. If those show that the bottom
         memorises, it follows only the part of the gradient that a ridge regression explains. It
-        then repeats the trial each round, and takes free steps when they beat the ridge.
+        then repeats the trial each round, and takes free steps when they beat the ridge. If they
+        do not, and the ridge explains next to nothing, the bottom stays as it is.
+
+        Of many rows, those that the head already fits are thinned out; see `_thinned`.
 
         The learning rate falls to zero over the steps, so that the embeddings sent next carry
         little of the last batches' noise.
@@ -93,7 +104,7 @@ class BottomLearner(Learner):
         if size == 0:
             return
         if embeddings is None:
-            embeddings = forward_frozen(self.module, inputs)
+            embeddings = self.embed(inputs, is_training=True)
         spread = embeddings.var(0, correction=0).mean().sqrt().clamp_min(self.min_spread)
         plain = (gradient / size).to(embeddings.dtype)
         # The plain gradient is mostly about the few classes that are already told apart.
@@ -101,14 +112,14 @@ class BottomLearner(Learner):
             _whitened(plain) if plain.shape[1] <= _WIDEST_WHITENED else plain
         )
 
-        def fit(rows: Tensor, moves: Tensor, order: torch.Generator) -> None:
-            self._regress(inputs, embeddings + moves, rows, order, version, rate, spread)
+        def fit(batches: list[Tensor], moves: Tensor) -> None:
+            self._regress(inputs, embeddings + moves, batches, version, rate, spread)
 
         if len(inputs) >= _FEWEST_TO_HOLD_OUT and (self.regularised or not version):
             before, trial = self.state(), derive_generator(self.key, "held out", version)
             count = min(_MOST_HELD_OUT, len(inputs) // 5)
             held_out, trained = torch.randperm(len(inputs), generator=trial).tensor_split([count])
-            fit(trained, moves, trial)
+            fit(_batches(trained, trial, _MIN_LOCAL_STEPS), moves)
             overfits = self._overfits(inputs, embeddings, moves, trained, held_out)
             if not overfits and count == _MOST_HELD_OUT:
                 return  # So few rows were held out that they are not worth a second fit.
@@ -116,7 +127,13 @@ class BottomLearner(Learner):
             if overfits:
                 self.regularised = True
                 moves = _linear_part(inputs, -spread * _bounded(plain), spread)
-        fit(torch.arange(len(inputs)), moves, order)
+                if moves.var(0).mean().sqrt() < _NEGLIGIBLE_STEP * spread:
+                    return
+        # A penalty is about the rows as they are distributed, which thinning would change.
+        if len(inputs) < _FEWEST_TO_THIN or self.regularised or self.penalty:
+            fit(_batches(torch.arange(len(inputs)), order, _MIN_LOCAL_STEPS), moves)
+        else:
+            fit(_batches(_thinned(moves / spread, order), order, 1), moves)
 
     def state(self) -> dict[str, Tensor]:
         """Return a copy of all that the next step depends on."""
@@ -148,19 +165,16 @@ class BottomLearner(Learner):
         self,
         inputs: Tensor,
         targets: Tensor,
-        rows: Tensor,
-        order: torch.Generator,
+        batches: list[Tensor],
         version: int,
         rate: float,
         spread: Tensor,
     ) -> None:
-        """Train the bottom to output `targets` on `rows`."""
-        size = batch_size_for(len(rows))
-        batches = draw_batches(len(rows), size, order, at_least=_MIN_LOCAL_STEPS)
+        """Train the bottom to output `targets` on these `batches` of row numbers."""
         with seeded(derive_seed(self.key, "dropout", version), inputs.device):
             for done, batch in enumerate(batches):
                 set_learning_rate(self.optimizer, rate * (1 - done / len(batches)))
-                batch = rows[batch].to(inputs.device)
+                batch = batch.to(inputs.device)
                 chosen = inputs.index_select(0, batch)
                 outputs = forward_training(self.module, chosen)
                 loss = nn.functional.mse_loss(outputs, targets.index_select(0, batch))
@@ -192,6 +206,22 @@ class BottomLearner(Learner):
         if self.regularised or memorised > _MEMORISED_SHARE:
             return bool(standard_errors > -2)
         return bool(learnt < 0 and standard_errors > 3)
+
+
+def _batches(rows: Tensor, order: torch.Generator, at_least: int) -> list[Tensor]:
+    drawn = draw_batches(len(rows), batch_size_for(len(rows)), order, at_least=at_least)
+    return [rows[batch] for batch in drawn]
+
+
+def _thinned(moves: Tensor, generator: torch.Generator) -> Tensor:
+    """Return the numbers of the rows whose `moves` are long, and a random sample of the others.
+
+    A row with a short move only holds the bottom in place, which a sample does as well. Weighting
+    the sample up to undo the thinning adds noise, and learns less.
+    """
+    least = max(_LEAST_CHANCE, _FEWEST_THINNED / len(moves))
+    chances = (moves.square().mean(1).sqrt().cpu() / _SHORT_MOVE).clamp_min(least)
+    return (torch.rand(len(moves), generator=generator) < chances).nonzero()[:, 0]
 
 
 def _bounded(steps: Tensor) -> Tensor:

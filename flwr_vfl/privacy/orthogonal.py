@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from flwr_vfl.errors import InputError
-from flwr_vfl.privacy.rotation import Rotation, draw_rotation
+from flwr_vfl.privacy.rotation import HaarRotation, Rotation, draw_rotation
 from flwr_vfl.randomness import derive_generator, derive_key
 
 Position = Literal["input", "cut", "both"]
@@ -92,6 +92,27 @@ def rotate_equivalently(
         # Torch stores Wᵀ, and (UᵀW)ᵀ = WᵀU.
         _replace_weight(layer, rotation(layer.weight.detach()))
     return rotated
+
+
+def fold_rotations(module: nn.Module) -> nn.Module:
+    """Return a module that computes ``X·UW`` where `module` computes ``XU·W``, up to rounding.
+
+    It saves rotating every row of a large evaluation pass, and is not for training. Only the
+    plain dense layers of a plain ``nn.Sequential`` are replaced, and the others are shared.
+    """
+    if type(module) is not nn.Sequential or module._forward_hooks or module._forward_pre_hooks:
+        return module
+    return nn.Sequential(*map(_folded, module))
+
+
+def _folded(layer: nn.Module) -> nn.Module:
+    rotation = getattr(layer, "rotation", None)
+    is_plain = len(layer._forward_pre_hooks) == 1 and not layer._forward_hooks
+    if type(layer) is not nn.Linear or not isinstance(rotation, HaarRotation) or not is_plain:
+        return layer
+    folded = nn.Linear(rotation.features, layer.out_features, bias=False, device="meta")
+    folded.weight, folded.bias = nn.Parameter(rotation.inverse(layer.weight.detach())), layer.bias
+    return folded
 
 
 def dense_positions(module: nn.Module, example: Tensor) -> set[str]:

@@ -5,7 +5,13 @@ import torch
 from torch import nn
 
 from flwr_vfl.errors import InputError
-from flwr_vfl.privacy.orthogonal import dense_positions, dense_weights, rotate, rotate_equivalently
+from flwr_vfl.privacy.orthogonal import (
+    dense_positions,
+    dense_weights,
+    fold_rotations,
+    rotate,
+    rotate_equivalently,
+)
 from flwr_vfl.randomness import seeded
 
 KEY = bytes(range(32))
@@ -128,3 +134,20 @@ def test_impossible_requests_say_what_to_do():
         rotate(rotate(Backwards(), x, "cut", KEY), x, "both", KEY)
     with pytest.raises(InputError, match="Choose from"):
         rotate(Backwards(), x, "middle", KEY)
+
+
+@pytest.mark.parametrize("outputs", [None, 9])
+def test_folded_rotations_give_the_same_embeddings_and_leave_the_module_alone(outputs):
+    rows, plain = torch.randn(20, 5), nn.Sequential(nn.Linear(5, 7), nn.ReLU(), nn.Linear(7, 3))
+    module = rotate(plain, rows, "both", KEY, outputs=outputs)
+    expected, folded = module(rows), fold_rotations(module)
+
+    assert not any(hasattr(layer, "rotation") for layer in folded)
+    torch.testing.assert_close(folded(rows), expected)
+    assert torch.equal(module(rows), expected)
+
+
+def test_a_layer_with_a_hook_of_its_own_is_not_folded():
+    module = rotate(nn.Sequential(nn.Linear(5, 3)), key=KEY)
+    module[0].register_forward_hook(lambda layer, inputs, outputs: 2 * outputs)
+    assert fold_rotations(module)[0] is module[0]
