@@ -61,7 +61,7 @@ def write_federation(folder: Path, size: Size) -> list[Path]:
 def _classes(factors: np.ndarray, classes: int, generator: np.random.Generator) -> np.ndarray:
     if classes == 2:
         logits = 2 * factors[:, 0] * factors[:, 1] + factors[:, 2:].sum(1)
-        return (logits > generator.logistic(size=len(factors))).astype(int)
+        return np.asarray(logits > generator.logistic(size=len(factors)), int)
     logits = factors @ generator.normal(size=(_FACTORS, classes))
     return np.asarray((logits + generator.gumbel(size=logits.shape)).argmax(1))
 
