@@ -57,7 +57,8 @@ class PartyLimits(nn.Module):
         if not search.liars:
             reasons = dict.fromkeys(untrusted, "liars is 0")
         context.findings["not_checked"] = reasons
-        context.notes += self._too_wide(joined[context.is_validation], context)
+        if not context.has_intervals:  # Levels catch a scaled score, however wide the envelope.
+            context.notes += self._too_wide(joined[context.is_validation], context)
         checkable = [party in untrusted and party not in reasons for party in context.parties]
         self.checkable.copy_(torch.tensor(checkable))
         if context.task.kind != "binary":

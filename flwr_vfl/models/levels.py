@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 _MOST_ROWS = 20_000
-_ITERATIONS = 25
+_ITERATIONS, _ITERATIONS_OF_SEVERAL = 25, 10
 
 
 def fit_levels(
@@ -37,7 +37,7 @@ def fit_levels(
         lowered = torch.minimum(errors, weights * distances.square())
         best = lowered.sum(1).argmin()
         centres, errors = torch.cat([centres, candidates[best, None]]), lowered[best]
-    for _ in range(_ITERATIONS):
+    for _ in range(_ITERATIONS if sample.shape[1] == 1 else _ITERATIONS_OF_SEVERAL):
         which = nearest_level(sample, centres)
         sizes = torch.bincount(which, weights, len(centres))[:, None]
         sums = torch.zeros_like(centres).index_add(0, which, weights[:, None] * sample)
