@@ -4,16 +4,19 @@ SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 FLOWER_TESTS := tests/test_flower.py tests/strategies/test_vertical.py tests/clients/test_app.py \
 	tests/transport/test_discovery.py tests/compatibility tests/cli/test_train.py
 
+# A file's tests share their fixtures, so each file stays in one worker.
+PARALLEL := -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
 .PHONY: demo test test-quick test-oldest-flower test-floors gpu lint
 
 demo: .venv/installed
 	$(BIN)/flwr-vfl demo
 
 test: .venv/installed
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest $(PARALLEL)
 
 test-quick: .venv/installed
-	$(BIN)/python -m pytest -m "not slow"
+	$(BIN)/python -m pytest $(PARALLEL) -m "not slow"
 
 # Flower 1.21 and what it pins, in an environment that takes all the rest from .venv.
 test-oldest-flower: .venv-oldest-flower/installed

@@ -21,6 +21,12 @@ def pytest_ignore_collect(collection_path):
     return True if internal and not supports("flwr-vfl serve") else None
 
 
+def pytest_collection_modifyitems(items):
+    """Start the longest files first, so that parallel workers end together."""
+    longest = ("test_processes", "test_flwr_run", "test_faults", "test_tutorial", "test_ray")
+    items.sort(key=lambda item: not item.path.name.startswith(longest))
+
+
 @pytest.fixture(scope="session")
 def quiet_environment():
     """The environment for a Flower or Ray process that a test starts."""
