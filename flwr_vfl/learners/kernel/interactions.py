@@ -11,7 +11,7 @@ _MOST_COLUMNS, _MOST_COMPONENTS = 10, 48
 _TABLE_LANDMARKS, _VECTOR_LANDMARKS = 512, 1024
 _SAMPLE_ROWS, _MOST_CELLS = 20_000, 70_000_000
 # In mean distances between two rows. In a few dimensions, as on a map, rows allow finer detail.
-_VECTOR_BANDWIDTH, _TABLE_BANDWIDTHS, _TABLE_DIMENSIONS = 0.7, (0.3, 1.0), (2, 7)
+_VECTOR_BANDWIDTH, _TABLE_BANDWIDTHS, _TABLE_DIMENSIONS = 0.9, (0.3, 1.0), (2, 7)
 
 
 def add_kernels(basis: Basis, features: Features, weights: Array) -> None:
