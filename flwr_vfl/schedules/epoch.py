@@ -1,6 +1,5 @@
 """The epoch schedule: one exchange carries the embeddings and gradients of all training rows."""
 
-import zlib
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -52,21 +51,9 @@ class EpochTeam(HeadTeam):
         with seeded(draw_seed(generator), context.device):
             step_head(self.head, self.optimizer, self.task, examples, batches)
         self._validate(replies, self.head)
-        self._stop_if_idle(examples.features)
         if not progress.done:
             parts = map(examples.take, torch.arange(rows).split(_GRADIENT_ROWS))
             self._send(torch.cat([self._gradient(part) for part in parts]), blocks, context)
-
-    def _stop_if_idle(self, features: Tensor) -> None:
-        """Stop a team of one if the round changed no embedding, and its head gained nothing.
-
-        The next gradient would be the same again. Beside other parties it might not be.
-        """
-        if len(self.parties) == 1:
-            progress, last = self.progress, self.progress.checksum
-            progress.checksum = zlib.crc32(features.detach().cpu().numpy().tobytes())
-            is_idle = progress.checksum == last and progress.version > 1
-            progress.done |= is_idle and progress.epochs_since_best > 0
 
     @property
     def _rate(self) -> float:

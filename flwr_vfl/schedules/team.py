@@ -29,8 +29,6 @@ from flwr_vfl.store import storage
 
 # A first step that learnt a weak signal can still be overconfident, and raise the loss a little.
 _UNTRAINED_PENALTY = 1.15
-# A head that goes on training gains a little every round, even if its parties learn nothing.
-_LEAST_GAIN = 0.001
 
 
 @dataclass
@@ -45,8 +43,6 @@ class Progress:
     epochs_since_best: int = 0
     done: bool = False
     risk: float = math.nan
-    # Of the last training embeddings, by which the epoch schedule tells that they did not change.
-    checksum: int | None = None
 
 
 class Team(ABC):
@@ -159,10 +155,9 @@ class Team(ABC):
         progress.epochs_since_best += 1
         judged = patience and len(self.validation) and self._has_best
         if not judged or progress.risk < progress.best_risk:
-            if not judged or progress.risk < (1 - _LEAST_GAIN) * progress.best_risk:
-                progress.epochs_since_best = 0
             penalty = 1 if progress.version else _UNTRAINED_PENALTY
             progress.best_risk, progress.best_version = penalty * progress.risk, progress.version
+            progress.epochs_since_best = 0
             self._keep_best()
         stale = bool(patience) and progress.epochs_since_best >= patience
         progress.done = stale or progress.epoch >= self.plan.rounds

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from flwr_vfl import PartyHook, train
+from flwr_vfl import PartyHook
 from flwr_vfl.randomness import derive_key, derive_seed, seeded
 from flwr_vfl.simulation.job import secret_of, strategy_of
 from tests.federations import grid_of, make_job, party_weights, tables
@@ -140,21 +140,3 @@ def test_early_stopping_restores_the_best_state_on_every_side(tmp_path, schedule
     held_out = labels[40:]
     scored = predict(tmp_path, keys["parties"], rows=held_out)
     assert log_loss(held_out["y"], scored["probability"]) == pytest.approx(losses[-3], abs=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("settings", "rounds"),
-    [({}, 2), ({"defense": "none"}, 3), ({"early_stopping": 0}, 5)],
-    ids=["alone", "together", "every round"],
-)
-@pytest.mark.slow
-def test_rounds_that_gain_next_to_nothing_end_a_training(
-    tmp_path, quick, monkeypatch, settings, rounds
-):
-    risks = (1 - 1e-5 * step for step in range(100))
-    monkeypatch.setattr("flwr_vfl.schedules.team.measure_risk", lambda *_: next(risks))
-    monkeypatch.setattr("flwr_vfl.schedules.team._UNTRAINED_PENALTY", 1)
-    monkeypatch.setattr("flwr_vfl.learners.bottom.BottomLearner.follow", lambda *_: None)
-    keys = tables(100, parties="ab")
-    metrics = train(**keys, out=tmp_path, seed=0, schedule="epoch", rounds=5, **settings)
-    assert metrics["parties"]["a"]["rounds"] == rounds
