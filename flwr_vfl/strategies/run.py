@@ -70,8 +70,11 @@ class TrainingRun:
                 if base:
                     inherit_tags(files.tags, base.files.tags)
             self.state.go_on_without(self.federation.absent)
-            record_training(self.state.plan, [p for p in trained if p in self.state.overlap.held])
+            # A store without a ledger takes its checkpoints for older trainings, so it comes first.
+            # The parties come last: a run that stops before its checkpoint has given them nothing.
+            record_training(self.state.plan, [])
             self._save()
+            record_training(self.state.plan, [p for p in trained if p in self.state.overlap.held])
             self._lock = lock.pop_all()
 
     def close(self) -> None:
