@@ -4,6 +4,7 @@ A SuperNode takes one message at a time, from all runs together, and reports not
 picks it up. So long work goes on in the background, and the label holder is told to ask again.
 """
 
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from flwr.app import Context, Message
@@ -15,7 +16,9 @@ from flwr_vfl.protocol.refusals import Refusal
 _MOST_UNCOLLECTED = 16
 # Most lookups only read a table's key. The threads that wait to seal a table must leave them room.
 _LOOKUP_THREADS = 8
-_REQUEST_SECONDS, _POLL_SECONDS = 2.0, 0.25
+_REQUEST_SECONDS, _POLL_SECONDS = 2.0, 0.1
+# For this long after a lookup, another is expected, and a training does not keep the node waiting.
+_LIVE_SECONDS = 30
 
 
 class PollingApp:
@@ -25,6 +28,7 @@ class PollingApp:
         self._app, self._seconds = app, seconds
         self._training, self._lookups = ThreadPoolExecutor(1), ThreadPoolExecutor(_LOOKUP_THREADS)
         self._pending: dict[tuple[int, str], Future[Message]] = {}
+        self._live_until = 0.0
 
     def __call__(self, message: Message, context: Context) -> Message:
         """Return the reply to `message`, or after at most `seconds` a note that it is pending."""
@@ -45,7 +49,11 @@ class PollingApp:
                 return Refusal.FAILED.reply_to(message)
         else:
             key = metadata.run_id, metadata.message_id
-            workers = self._lookups if metadata.message_type == envelope.LOOKUP else self._training
+            workers = self._training
+            if metadata.message_type == envelope.LOOKUP:
+                workers, self._live_until = self._lookups, time.monotonic() + _LIVE_SECONDS
+            elif time.monotonic() < self._live_until:
+                seconds = min(seconds, _POLL_SECONDS)
             work = workers.submit(self._app, message, context)
         try:
             reply = work.result(seconds)

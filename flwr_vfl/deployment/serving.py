@@ -8,6 +8,7 @@ Flower has no public client for that API, so this is the one module tied to its 
 """
 
 import contextlib
+import sys
 import time
 from collections.abc import Callable
 from importlib import import_module
@@ -50,7 +51,9 @@ App = Callable[[Message, Context], Message]
 
 _HOST = "127.0.0.1"
 # Asking for a task 20 times a second takes a tenth of a core, so an idle party asks less often.
-_BUSY_PAUSE_SECONDS, _IDLE_PAUSE_SECONDS, _IDLE_AFTER_SECONDS = 0.05, 0.25, 5
+_BUSY_PAUSE_SECONDS, _IDLE_PAUSE_SECONDS, _IDLE_AFTER_SECONDS = 0.1, 0.25, 5
+# Each read of a socket waits this long for a training's thread to yield. Python's own is 5 ms.
+_SWITCH_SECONDS = 0.0002
 _MESSAGE_SECONDS = 10
 _OPEN_NODE = (
     "The SuperNode asks for no secret, so any process on this machine can take its messages. Write "
@@ -67,6 +70,7 @@ def serve_party(path: Path, port: int, secret_file: Path | None = None) -> NoRet
     default ``node-secret`` beside `path`.
     """
     node, app = load_party(path), PollingApp(add_file_handlers(ClientApp(), lambda _: path))
+    sys.setswitchinterval(_SWITCH_SECONDS)
     if node.party.has_trees:
         # Now, so that no run waits for it. If it is missing, the party's log will say so.
         with contextlib.suppress(ImportError):

@@ -27,8 +27,9 @@ Conversation = Generator[Request, Message, PartyRows]
 _WAIT_SECONDS = 0.01
 # A SuperNode that finds no message waiting sleeps for three seconds, which is most of an exchange
 # with `flwr-vfl serve`. A call that waited for the exchange before its own would sit through two
-# such sleeps, so exchanges overlap. They are spaced, because each costs the SuperLink a lot.
-_BATCHES_WITH_SERVE, _SPACING_SECONDS = 4, 2.0
+# such sleeps, so exchanges overlap. They are few and spaced, because a node answers one at a time,
+# and the SuperLink is polled for each: on a busy machine a longer queue only adds to the wait.
+_BATCHES_WITH_SERVE, _SPACING_SECONDS = 2, 2.0
 
 
 @dataclass

@@ -287,7 +287,6 @@ def test_prefetched_ids_need_no_exchange_until_they_expire_and_own_features_stay
 
 @pytest.mark.parametrize(("deadline", "sizes"), [(None, [1, 5]), (60, [1, 5]), (60, [1, 1, 5])])
 def test_calls_that_wait_share_the_next_exchange(threaded, deadline, sizes, monkeypatch):
-    monkeypatch.setattr("flwr_vfl.transport.dispatch._BATCHES_WITH_SERVE", 2)
     monkeypatch.setattr("flwr_vfl.transport.dispatch._SPACING_SECONDS", 0)
     if ahead := len(sizes) - 2:
         threaded.handlers = PollingApp(threaded.handlers)
