@@ -109,6 +109,9 @@ def _live(cluster: Cluster, folder: Path, ids: list[str], rate: float) -> Traffi
         with _step("roll back", traffic):
             _switch(cluster, traffic, "--roll-back", SECOND)
         for name in (MINOR, NEEDED):
+            # Calls that are under way at the kill must not count against the phase before it.
+            traffic.phase = f"kill {name}"
+            time.sleep(_WATCHED_SECONDS)
             with _step(f"kill {name}", traffic):
                 _kill(cluster, traffic, name)
             traffic.phase = f"{DOWN} {name}"
