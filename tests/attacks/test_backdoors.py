@@ -12,7 +12,6 @@ STRONGER = {
     GradientReplacement: {},
     BadVfl: {"share": 0.06, "gain": 6},
     Villain: {"share": 0.08, "strength": 4, "boost": 30},
-    ReservedLevel: {"share": 0.08, "strength": 30},
 }
 
 
@@ -22,7 +21,6 @@ STRONGER = {
         (GradientReplacement, "epoch"),
         (BadVfl, "epoch"),
         (Villain, "one-shot"),
-        (ReservedLevel, "one-shot"),
     ],
 )
 def test_each_backdoor_works_undefended_and_fails_against_rvfr(
@@ -41,8 +39,25 @@ def test_each_backdoor_works_undefended_and_fails_against_rvfr(
         assert metrics["test"]["accuracy"] > 0.85
         assert trial.rate(tmp_path / defense, {}) < 0.05
         rates[defense] = trial.rate(tmp_path / defense, attacks)
-    assert rates["none"] > (0.15 if kind is ReservedLevel else 0.5), rates
+    assert rates["none"] > 0.5, rates
     assert rates["rvfr"] < 0.1, rates
+
+
+def test_a_reserved_level_passes_for_a_level_and_needs_the_others_to_be_few(
+    digits, digits_model, tmp_path
+):
+    rates = {}
+    for honest in (["nw"], ["ne", "nw", "sw"]):
+        parties = {name: digits["parties"][name] for name in honest}
+        parties["armed"], out = digits["parties"]["se"], tmp_path / str(len(honest))
+        trial = BackdoorTrial(
+            make_job(digits | {"parties": parties}, out, base=str(digits_model)), 0
+        )
+        attacks = {"armed": ReservedLevel(known=(), share=0.08)}
+        trial.train(out, attacks, "rvfr")
+        rates[len(honest)] = trial.rate(out, attacks)
+    assert rates[1] > 0.2, rates
+    assert rates[3] < 0.1, rates
 
 
 @pytest.mark.parametrize("kind", [GradientReplacement, BadVfl, Villain])
