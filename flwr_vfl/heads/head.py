@@ -120,11 +120,10 @@ def fit_head(
     """Fit `head` on ``(features, targets)``, and leave it in its best state on `validation`."""
     train, validation = Examples(*train), Examples(*validation)
     features = train.features
-    # Adam moves every weight by about its rate, and a head with few has to move each one far.
-    weights = sum(parameter.numel() for parameter in head.parameters())
-    optimizer = build_optimizer(
-        head, "adam", 3e-3 * max(1, (_FEW_WEIGHTS / max(1, weights)) ** 0.5)
-    )
+    # Adam moves every weight by about its rate. A head on a few scores has to move each one far.
+    weights = max(1, sum(parameter.numel() for parameter in head.parameters()))
+    boost = max(1, (_FEW_WEIGHTS / weights) ** 0.5) if task.from_scores else 1
+    optimizer = build_optimizer(head, "adam", 3e-3 * boost)
     best_loss, best_state = torch.inf, None
     size = batch_size_for(len(features))
     noise = input_noise(task, features)
