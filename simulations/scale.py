@@ -88,6 +88,7 @@ def measure(folder: Path, size: Size, options: list[str]) -> list[object]:
     command += [f"--party={file}" for file in write_federation(folder, size)]
     command += [f"--labels={folder / 'labels.csv'}", f"--out={folder / 'model'}"]
     command += options
+    command += ["--task=multiclass"] * (size.classes > 2)
     began = time.monotonic()
     with subprocess.Popen(command, stdout=sys.stderr) as process:
         _, status, usage = os.wait4(process.pid, 0)
