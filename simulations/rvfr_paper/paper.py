@@ -61,4 +61,4 @@ PAPER_METHODS = {
     "sparsify": "sparsification",
     "rvfr-paper": "the paper's RVFR",
 }
-METHODS = PAPER_METHODS | {"none": "ours, undefended", "rvfr": "our default"}
+METHODS = PAPER_METHODS | {"none": "ours, undefended", "rvfr": "our RVFR"}
