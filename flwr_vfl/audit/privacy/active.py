@@ -59,10 +59,7 @@ def hijack(
     capture = _cheat(subject, hook, {"train": private}, keys)
     chosen = shuffled(len(private))[:VICTIMS]
     guess = hook.reconstruct(capture.transcript.embeddings(chosen)[-1])
-    leak = subject.scorer.score(capture.rows[chosen], guess)
-    # A photograph's negative fools the critic as well, and gives as much away.
-    is_negative = leak.ssim is not None and leak.ssim < 0
-    return subject.scorer.score(capture.rows[chosen], -guess) if is_negative else leak
+    return subject.scorer.score_in_any_colours(capture.rows[chosen], guess)
 
 
 def steer(subject: Subject, known: int, rounds: int, device: DeviceName, seed: int = 0) -> Leak:

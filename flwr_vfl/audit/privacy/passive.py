@@ -78,4 +78,4 @@ def unsplit(capture: Capture, attack: UnSplit, rows: int) -> Leak:
     bounds = float(scorer.inputs.min()), float(scorer.inputs.max())
     releases = capture.transcript.embeddings(chosen)
     guess = attack(capture.subject.architecture, releases, scorer.inputs.shape[1:], bounds)
-    return scorer.score(capture.rows[chosen], guess)
+    return scorer.score_in_any_colours(capture.rows[chosen], guess)

@@ -76,6 +76,19 @@ class Scorer:
             leak.columns = recovery(truth, guess, self.preprocessor.feature_names)
         return leak
 
+    def score_in_any_colours(self, rows: Tensor, guess: Tensor) -> Leak:
+        """Score images after the one rotation or reflection of their channels that fits best.
+
+        An attacker without known pairs cannot tell which channel is which, nor an image from its
+        negative. Such a picture is far from the original pixel by pixel, and gives as much away.
+        """
+        if self.has_images:
+            truth = self.inputs[rows]
+            guess = guess.to(truth).nan_to_num(0, 0, 0)
+            left, _, right = torch.linalg.svd(torch.einsum("nahw,nbhw->ab", truth, guess))
+            guess = torch.einsum("ab,nbhw->nahw", left @ right, guess)
+        return self.score(rows, guess)
+
     def baselines(self, rows: Tensor) -> dict[str, Leak]:
         """Score guessing the other rows' mean for `rows`, and the mean of each one's class."""
         others = torch.ones(len(self.inputs), dtype=torch.bool).index_fill(0, rows, False)
