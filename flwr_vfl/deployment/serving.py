@@ -4,63 +4,45 @@ A SuperNode started with ``--isolation process`` runs no app itself: it offers e
 task on its Runtime API. This takes the place of ``flower-superexec`` there. It takes ClientApp
 tasks only, and leaves the bundle unopened. It also stays alive, so imports are paid for once.
 
-Flower has no public client for that API, so this is the one module tied to its internals.
+Flower has no public client for that API, so only this module and ``node_tasks`` use its internals.
 """
 
 import contextlib
 import sys
 import time
-from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
 import httpx
-from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
-from flwr.common.constant import ErrorCode, SubStatus
-from flwr.common.serde import context_from_proto, message_from_proto
 from flwr.proto import runtime_pb2 as api
-from flwr.proto.message_pb2 import ObjectTree
-from flwr.proto.node_pb2 import Node
 from flwr.supercore.auth import load_superexec_auth_secret
 from flwr.supercore.constant import TaskType
-from flwr.supercore.heartbeat import HeartbeatSender
-from flwr.supercore.inflatable.inflatable_protobuf_utils import (
-    make_confirm_message_received_fn_protobuf,
-    make_pull_object_fn_protobuf,
-)
-from flwr.supercore.inflatable.inflatable_utils import pull_and_inflate_object_from_tree
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
 from flwr.supercore.protobuf.client import ProtobufClientInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
-from flwr.supercore.task_identity import TaskIdentity
-from flwr.supernode.runtime.run_clientapp import push_message, push_task_output
 
 from flwr_vfl.clients.app import add_file_handlers
 from flwr_vfl.clients.config import load_party
 from flwr_vfl.clients.polling import PollingApp
 from flwr_vfl.deployment.instructions import NODE_SECRET_FILE
+from flwr_vfl.deployment.node_tasks import Inbox
 from flwr_vfl.errors import InputError
 from flwr_vfl.log import logger
-from flwr_vfl.protocol.refusals import Refusal
 from flwr_vfl.settings import beside
 from flwr_vfl.simulation.runtimes.quiet import environment
-
-App = Callable[[Message, Context], Message]
 
 _HOST = "127.0.0.1"
 # Asking for a task 20 times a second takes a tenth of a core, so an idle party asks less often.
 _BUSY_PAUSE_SECONDS, _IDLE_PAUSE_SECONDS, _IDLE_AFTER_SECONDS = 0.1, 0.25, 5
 # Each read of a socket waits this long for a training's thread to yield. Python's own is 5 ms.
 _SWITCH_SECONDS = 0.0002
-_MESSAGE_SECONDS = 10
 _OPEN_NODE = (
     "The SuperNode asks for no secret, so any process on this machine can take its messages. Write "
     f"one into {NODE_SECRET_FILE} beside the party's file, and start the node with "
     f"--superexec-auth-secret-file {NODE_SECRET_FILE}."
 )
-_OTHER_APP = "This node answers only flwr_vfl's requests."
 
 
 def serve_party(path: Path, port: int, secret_file: Path | None = None) -> NoReturn:
@@ -69,7 +51,8 @@ def serve_party(path: Path, port: int, secret_file: Path | None = None) -> NoRet
     The SuperNode may start later, or restart. `secret_file` is its SuperExec secret, and by
     default ``node-secret`` beside `path`.
     """
-    node, app = load_party(path), PollingApp(add_file_handlers(ClientApp(), lambda _: path))
+    node = load_party(path)
+    inbox = Inbox(PollingApp(add_file_handlers(ClientApp(), lambda _: path)))
     sys.setswitchinterval(_SWITCH_SECONDS)
     if node.party.has_trees:
         # Now, so that no run waits for it. If it is missing, the party's log will say so.
@@ -89,70 +72,12 @@ def serve_party(path: Path, port: int, secret_file: Path | None = None) -> NoRet
             logger.info("%s", status := latest)
             if latest == ready and _is_open(port):
                 logger.warning(_OPEN_NODE)
-        if not token:
+        if token:
+            inbox.take(_connect(port, RuntimeTokenHttpInterceptor(token)))
+        if inbox.answer_arrived() or token:
+            idle_at = time.monotonic() + _IDLE_AFTER_SECONDS
+        else:
             time.sleep(_BUSY_PAUSE_SECONDS if time.monotonic() < idle_at else _IDLE_PAUSE_SECONDS)
-            continue
-        try:
-            with contextlib.closing(_connect(port, RuntimeTokenHttpInterceptor(token))) as task:
-                answer_task(task, app)
-        except Exception as error:
-            # The task expires, and the SuperNode then tells the label holder.
-            logger.warning("A message was lost, which the label holder will repeat: %s", error)
-        idle_at = time.monotonic() + _IDLE_AFTER_SECONDS
-
-
-def answer_task(task: RuntimeHttpClient, app: App) -> None:
-    """Answer the message of one task. A SuperNode takes no other until this one has a reply."""
-
-    def beat() -> bool:
-        # Flower's own heartbeat ends the process when its task has expired.
-        with contextlib.suppress(httpx.HTTPError):
-            task.SendTaskHeartbeat(api.SendTaskHeartbeatRequest())
-        return True
-
-    # A task that expires is reported only if its message was taken, so that comes first. The
-    # SuperNode offers the task a moment before it has the message.
-    deadline = time.monotonic() + _MESSAGE_SECONDS
-    while not (taken := task.PullMessages(api.PullAppMessagesRequest())).messages_list:
-        if time.monotonic() > deadline:
-            break
-        time.sleep(0.01)
-    started = task.PullTaskInput(api.PullTaskInputRequest())
-    if not taken.messages_list:
-        raise LookupError("its task had no message")
-    context = context_from_proto(started.context)
-    TaskIdentity.task_id, TaskIdentity.run_id = started.task_id, context.run_id
-    TaskIdentity.node_id = context.node_id
-    header, heartbeat = message_from_proto(taken.messages_list[0]), HeartbeatSender(beat)
-    heartbeat.start()
-    try:
-        try:
-            reply = app(_download(task, taken.message_object_trees[0], context), context)
-        except ValueError:
-            # The party's handlers raise nothing, so this is a type that none of them takes.
-            reply = Message(Error(ErrorCode.INVALID_FAB, _OTHER_APP), reply_to=header)
-        except (Exception, SystemExit) as error:
-            logger.warning("A message could not be answered: %r", error)
-            reply = Refusal.FAILED.reply_to(header)
-        outcome = reply.error.reason if reply.has_error() else "answered"
-        if not (reply.has_error() and reply.error.code == Refusal.PENDING):
-            logger.info("Run %d, %s: %s", context.run_id, header.metadata.message_type, outcome)
-        push_message(task, reply, context)
-        push_task_output(task, context, SubStatus.COMPLETED, "")
-    finally:
-        heartbeat.stop()
-
-
-def _download(task: RuntimeHttpClient, tree: ObjectTree, context: Context) -> Message:
-    node, run = Node(node_id=context.node_id), context.run_id
-    message = pull_and_inflate_object_from_tree(
-        tree,
-        make_pull_object_fn_protobuf(task.PullObject, node, run),
-        make_confirm_message_received_fn_protobuf(task.ConfirmMessageReceived, node, run),
-        return_type=Message,
-    )
-    vars(message.metadata)["_message_id"] = tree.object_id
-    return message
 
 
 def _is_open(port: int) -> bool:
