@@ -2,15 +2,16 @@
 
 A SuperNode offers a task before it has downloaded the task's message. If the run ends meanwhile,
 as by ``flwr stop``, the node goes on to the next message and never completes or withdraws that one.
-So nothing here waits for a message.
+So nothing here waits for a download.
 """
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import httpx
-from flwr.app import Context, Error, Message
+from flwr.app import Error, Message
+from flwr.clientapp.typing import ClientAppCallable
 from flwr.common.constant import ErrorCode, SubStatus
 from flwr.common.serde import context_from_proto, message_from_proto
 from flwr.proto import runtime_pb2 as api
@@ -29,8 +30,6 @@ from flwr.supernode.runtime.run_clientapp import push_message, push_task_output
 from flwr_vfl.log import logger
 from flwr_vfl.protocol.refusals import Refusal
 
-App = Callable[[Message, Context], Message]
-
 _HEADER_SECONDS, _PAUSE_SECONDS = 10, 0.01
 _OTHER_APP = "This node answers only flwr_vfl's requests."
 
@@ -38,7 +37,7 @@ _OTHER_APP = "This node answers only flwr_vfl's requests."
 class Inbox:
     """The tasks that have been taken and not yet answered by `app`."""
 
-    def __init__(self, app: App) -> None:
+    def __init__(self, app: ClientAppCallable) -> None:
         self._app = app
         self._tasks: list[_Task] = []
 
@@ -50,17 +49,16 @@ class Inbox:
             on_failure.pop_all()
 
     def answer_arrived(self) -> bool:
-        """Answer the task whose message is here, and return whether there was one."""
+        """Answer a task whose message is here, or drop a lost one. Return whether a task ended."""
         for task in self._tasks[::-1]:
-            is_waiting = False
             with _logging_loss():
-                if not (is_waiting := not task.has_arrived()):
-                    self._abandon_all_but(task)
-                    task.answer(self._app)
-            if not is_waiting:
-                self._tasks.remove(task)
-                task.close()
-                return True
+                if not task.has_arrived():
+                    continue
+                self._abandon_all_but(task)
+                task.answer(self._app)
+            self._tasks.remove(task)
+            task.close()
+            return True
         return False
 
     def _abandon_all_but(self, arrived: "_Task") -> None:
@@ -104,7 +102,7 @@ class _Task:
             raise LookupError("the SuperNode could not download it")
         return bool(stored.object_available)
 
-    def answer(self, app: App) -> None:
+    def answer(self, app: ClientAppCallable) -> None:
         """Reply, whatever `app` does. A SuperNode takes no other message until then."""
         header, context = self._header, self._context
         TaskIdentity.task_id, TaskIdentity.run_id = self._id, context.run_id
