@@ -18,7 +18,7 @@ except OSError as error:
 
 if sys.platform == "darwin":
     # LightGBM and torch each load an OpenMP runtime there, and the second crashes in its worker
-    # threads (LightGBM issue 6595). Only this limit also covers loading a stored booster.
+    # threads. Only this limit also covers loading a stored booster.
     lightgbm.basic._LIB.LGBM_SetMaxThreads(1)
 
 _APPLIED = {
